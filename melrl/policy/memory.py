@@ -29,7 +29,8 @@ class Heap:
     """
 
     def __init__(self, device: torch.device, frugal: bool) -> None:
-        # 8 MiB holds any activation of a default micro-batch. Mapping each anew is slower, and leaves no holes.
+        # 8 MiB holds a default micro-batch's activations up to a width of about 3,000. Mapping each anew is slower,
+        # and leaves no holes.
         self._scoring_block = 2**20 if frugal else 2**23
         self._is_glibc = device.type == "cpu" and platform.libc_ver()[0] == "glibc"
 

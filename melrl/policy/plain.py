@@ -39,8 +39,9 @@ class PlainBackend:
         real = torch.arange(width, device=device) < torch.tensor([[len(item.inputs)] for item in batch], device=device)
         states = self._head_inputs(ids, real)
         hidden = torch.cat([states[row, len(item.prompt) - 1 : len(item.inputs)] for row, item in enumerate(batch)])
-        # Each chunk costs a one-token forward pass, so these are larger than the fast path's.
-        rows = 16 * logits_chunk(self.model.config.get_text_config().vocab_size, device)
+        rows = logits_chunk(self.model.config.get_text_config().vocab_size, device)
+        if device.type == "cpu":
+            rows *= 16  # each chunk costs a one-token forward pass, and a CPU's are sized for its cache
         chunks = zip(*(part.split(rows) for part in (hidden, *flatten_targets(batch, device))), strict=True)
         picked = [checkpoint(self._pick, *chunk, use_reentrant=False) for chunk in chunks]
         return list(torch.cat(picked).split([len(item.target) for item in batch]))

@@ -40,10 +40,11 @@ class LeanLinear:
         self.packed: Tensor | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if self.packed is not None and not torch.is_grad_enabled() and not (self.lora and self.lora.disable_adapters):
+        as_reference = self.lora is not None and self.lora.disable_adapters
+        if self.packed is not None and not torch.is_grad_enabled() and not as_reference:
             return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.base.bias, "none", [], "")
         rows, update = inputs.flatten(0, -2), None
-        if self.lora is not None and not self.lora.disable_adapters:
+        if self.lora is not None and not as_reference:
             down, up, scale = self._factors()
             update = _product(_product(rows, down.to(rows.dtype)) * scale, up.to(rows.dtype))
         if self.is_plain:

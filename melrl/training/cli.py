@@ -122,13 +122,13 @@ class CommandLine(LightningCLI):
 
     def instantiate_classes(self) -> None:
         seed = int(self.config.seed_everything)
-        refusals: list[MelrlError] = []
+        failures: list[tuple[type, Exception]] = []
 
         def build(kind: type, *args: Any, **kwargs: Any) -> Any:
             try:
                 instance = kind(*args, **kwargs, **({"seed": seed} if kind is Trainer else {}))
-            except MelrlError as error:
-                refusals.append(error)  # the parser would bury it in a list of the types that it tried
+            except Exception as error:
+                failures.append((kind, error))  # the parser would bury it in a list of the types that it tried
                 raise
             # A user's class need not keep its arguments as attributes, and config.yaml must still hold them.
             if not kind.__module__.startswith("melrl.") and hasattr(instance, "__dict__"):
@@ -137,8 +137,17 @@ class CommandLine(LightningCLI):
 
         try:
             built = self.parser.instantiate(self.config, instantiators=[(build, object, True)])
-        except (TypeError, ValueError):
-            if refusals:
-                raise refusals[0] from None
-            raise
-        self.model, self.datamodule, self.trainer = built.model, built.data, built.trainer
+        except Exception:
+            if not failures:
+                raise
+        else:
+            self.model, self.datamodule, self.trainer = built.model, built.data, built.trainer
+            return
+        _raise_unburied(*failures[0])
+
+
+def _raise_unburied(kind: type, error: Exception) -> NoReturn:
+    """Lightning's classes fail over a setting or a missing package. A user's own needs its traceback."""
+    if kind.__module__.startswith("lightning."):
+        raise MelrlError(f"Cannot create {kind.__name__}: {' '.join(str(error).split())}") from error
+    raise error

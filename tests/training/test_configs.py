@@ -128,6 +128,8 @@ def test_mel_takes_every_base_from_yaml(base, tmp_path):
         ("--trainer.precision=bf16-mixed", "but model.dtype is float32"),
         ("--trainer.gradient_clip_val=1", "Use model.optimizer.max_grad_norm"),
         ("--trainer.checkpoints.best_by=accuracy", "val/toy/pass@1"),
+        ("--trainer.logger=CometLogger", "Cannot create CometLogger: "),
+        ("--trainer.callbacks=[{class_path: Timer, init_args: {interval: daily}}]", "Cannot create Timer: "),
         ("--ckpt_path=last", "needs a run folder"),
         ("--ckpt_path=missing.ckpt", "does not exist"),
     ],
@@ -139,6 +141,17 @@ def test_a_mistake_gets_one_line_that_names_its_cause(toy, capsys, tmp_path, fla
     assert err.splitlines()[-1].startswith("melrl: error: ")
     assert cause in err.splitlines()[-1]
     assert not (tmp_path / "runs").exists()
+
+
+class Unbuildable(objectives.GRPO):
+    def __init__(self):
+        raise ValueError("a bug of my own")
+
+
+def test_an_error_in_a_users_constructor_keeps_its_traceback(toy):
+    with pytest.raises(ValueError, match=r"^a bug of my own$") as caught:
+        parse("fit", [f"--config={toy}", f"--model.objective.base={__name__}.Unbuildable"])
+    assert caught.traceback[-1].name == "__init__"
 
 
 def test_a_gpu_that_is_not_there_is_named(toy, capsys):

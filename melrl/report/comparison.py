@@ -15,7 +15,7 @@ from melrl.errors import require
 from melrl.report import charts, drawing, page, tables
 from melrl.report.analysis import Analysis
 from melrl.report.scores import AVERAGE, differing
-from melrl.runs import Run
+from melrl.runs import Run, layout
 
 SUMMARY_VERSION = 1
 X_TITLES = {"step": "step", "tokens": "generated tokens", "time": "training time"}
@@ -43,12 +43,17 @@ def compare(
         x: What the single charts in `out` are drawn against: `step`, `tokens` or `time`.
     """
     runs = [runs] if isinstance(runs, Run | str | Path) else list(runs)
+    runs = [run for run in runs if isinstance(run, Run) or not _is_report(Path(run))]  # as `study/*` includes
     require(bool(runs), "There are no runs to compare. Give one or more run folders.")
     opened = [run if isinstance(run, Run) else Run(run) for run in runs]
     comparison = Comparison(Analysis(opened, names or {}, baseline, primary, step))
     if out is not None:
         comparison.save(out, x=x)
     return comparison
+
+
+def _is_report(folder: Path) -> bool:
+    return (folder / "report.html").is_file() and not (folder / layout.INFO).exists()
 
 
 class Comparison:

@@ -21,3 +21,12 @@ def test_a_lone_scored_model_still_gets_a_report(tmp_path):
 def test_a_folder_that_is_no_run_gets_one_message(tmp_path, capsys):
     assert main(["compare", str(tmp_path)]) == 1
     assert "is not a run folder" in capsys.readouterr().err
+
+
+def test_a_report_among_the_runs_is_passed_over(tmp_path, capsys):
+    run = write_run(tmp_path / "run", steps=0, samples=0, benchmarks={"quiz": 1})
+    for out in (tmp_path / "report", run):  # a run that holds a report is still a run
+        assert main(["compare", str(run), "--out", str(out)]) == 0
+    alone = capsys.readouterr().out
+    assert main(["compare", *map(str, tmp_path.iterdir())]) == 0
+    assert capsys.readouterr().out * 2 == alone

@@ -1,10 +1,12 @@
 """What a run shows while it works (on standard error), and its table when it ends (on standard output)."""
 
+import math
 import time
 from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import Timer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Table
@@ -17,6 +19,9 @@ QUIET_SECONDS = 30  # a log file hears of a long phase this often
 
 class ProgressDisplay(Callback):
     """One line a step. On a terminal, also a live bar for the phase in hand."""
+
+    def __init__(self, max_generated_tokens: int | None) -> None:
+        self._token_budget = max_generated_tokens
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
@@ -39,8 +44,7 @@ class ProgressDisplay(Callback):
             return
         parts = [f"step {state.step}/{trainer.max_steps}"]
         if "time/step" in metrics:
-            seconds_a_step = (time.monotonic() - self._started) / (state.step - self._first_step)
-            left = timedelta(seconds=round(seconds_a_step * (trainer.max_steps - state.step)))
+            left = timedelta(seconds=round(self._seconds_left(trainer)))
             self._outlook = f"reward {metrics['train/reward']:.2f}, {left} left"
             parts.append(f"reward {metrics['train/reward']:.2f}  finished {metrics['train/finished']:.0%}")
             parts += [f"kept {metrics['mel/kept']:.0f}/{metrics['mel/pairs']:.0f}"] if "mel/pairs" in metrics else []
@@ -61,6 +65,16 @@ class ProgressDisplay(Callback):
             assert self._bar is not None
             self._bar.stop()
             self._bar = None
+
+    def _seconds_left(self, trainer: Any) -> float:
+        """Until the first of the limits on steps, tokens and time."""
+        state = state_of(trainer)
+        steps = trainer.max_steps - state.step
+        if self._token_budget is not None and state.generated_tokens:
+            steps = min(steps, math.ceil(state.step * (self._token_budget / state.generated_tokens - 1)))
+        limits = [steps * (time.monotonic() - self._started) / (state.step - self._first_step)]
+        limits += [timer.time_remaining() for timer in trainer.callbacks if isinstance(timer, Timer)]
+        return max(min(limit for limit in limits if limit is not None), 0)
 
     def _show_phase(self, phase: str, done: float) -> None:
         if self._console.is_terminal and not self._console.is_jupyter:

@@ -81,7 +81,7 @@ class Trainer(lightning.Trainer):
         self.user_callbacks = list(callbacks or [])
         self._folder = RunFolder(None if default_root_dir is None else Path(default_root_dir))
         self._recorder = Recorder(self._folder, checkpoints if enable_checkpointing else None)
-        self._display = ProgressDisplay()
+        self._display = ProgressDisplay(max_generated_tokens)
         # In this order: the folder opens, the step is scored, then shown, then written.
         own = [_Start(max_generated_tokens), self._folder, Validation(val_check_interval)]
         own += [self._display, self._recorder] if enable_progress_bar else [self._recorder]

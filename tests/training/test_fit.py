@@ -1,6 +1,7 @@
 import csv
 import functools
 import logging
+import re
 import threading
 
 import lightning
@@ -183,6 +184,12 @@ def test_a_token_budget_ends_the_run_with_a_validation(fit, finished):
     budget = int(finished.metrics()["tokens/generated"][1]) + 1
     assert fit(trainer__max_generated_tokens=budget).validation_steps() == [0, 2]
     assert list(fit(trainer__max_generated_tokens=budget, ckpt_path="last").metrics().index) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("limit", [{"trainer__max_generated_tokens": 1}, {"trainer__max_time": "00:00:00:01"}])
+def test_the_time_left_ends_at_the_first_limit(fit, capsys, limit):
+    fit(trainer__max_steps=10**6, trainer__enable_progress_bar=True, **limit)
+    assert max(re.findall(r"s  (.+) left", capsys.readouterr().err)) in ("0:00:00", "0:00:01")
 
 
 def test_another_logger_is_a_config_change(fit, tmp_path):

@@ -38,7 +38,7 @@ class Method:
     @property
     def trained(self) -> bool:
         """False for runs of `melrl validate`, which only score."""
-        return all(trial.steps[-1] > 0 for trial in self.trials)
+        return all(trial.trained for trial in self.trials)
 
     def at(self, step: int) -> Point:
         return Point(tuple((trial, step) for trial in self.trials if step in trial.steps))
@@ -48,6 +48,8 @@ class Method:
 
     def curve(self) -> list[Point]:
         """A point for each step that was validated by every run that got so far."""
+        if not self.trained:
+            return [self.end()]
         steps = sorted({step for trial in self.trials for step in trial.steps})
         steps = [step for step in steps if all(step in one.steps or step > one.steps[-1] for one in self.trials)]
         if not self.budgeted:
@@ -57,8 +59,8 @@ class Method:
 
 
 def find_methods(trials: Sequence[Trial], names: Mapping[str, str], notes: list[str]) -> list[Method]:
-    any_trained = any(trial.steps[-1] > 0 for trial in trials)
-    # Seeds may have budgets of their own. Only when one seed has several do budgets tell arms apart.
+    any_trained = any(trial.trained for trial in trials)
+    # Seeds may have budgets, or best checkpoints, of their own. Only when one seed has several do they tell arms apart.
     plain = [(_settings(trial), trial) for trial in trials]
     methods: list[Method] = []
     for settings, trial in plain:
@@ -66,8 +68,11 @@ def find_methods(trials: Sequence[Trial], names: Mapping[str, str], notes: list[
             notes.append(f"{trial} has no validation after step 0 yet: left out.")
             continue
         siblings = [other for theirs, other in plain if theirs == settings]
-        if len({(one.seed, one.budget) for one in siblings}) > len({one.seed for one in siblings}):
-            settings = settings | ({BUDGET: trial.budget} if BUDGET in settings else {})
+        seeds = len({one.seed for one in siblings})
+        if BUDGET in settings and len({(one.seed, one.budget) for one in siblings}) > seeds:
+            settings = settings | {BUDGET: trial.budget}
+        if CHECKPOINT in settings and len({(one.seed, one.steps[-1]) for one in siblings}) > seeds:
+            settings = settings | {"step": trial.steps[-1]}
         method = next((one for one in methods if one.settings == settings), None)
         if method is None:
             methods.append(method := Method(settings))
@@ -101,17 +106,14 @@ def weights(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_untrained(trial: Trial) -> bool:
-    flat = flatten(trial.config)
-    return trial.steps == [0] and "model.adapter" not in flat and flat.get(CHECKPOINT, "last") == "last"
+    return trial.steps == [0] and "model.adapter" not in flatten(trial.config)
 
 
 def _settings(trial: Trial) -> dict[str, Any]:
     flat = flatten(trial.config)
     settings = {key: value for key, value in flat.items() if not INCIDENTAL.match(key)}
-    if trial.steps == [0]:  # nothing was trained here, so the objective matters only if it made a checkpoint
-        if CHECKPOINT in flat and not _is_untrained(trial):
-            return settings | {CHECKPOINT: True}
-        return weights(settings)
+    if not trial.trained:  # so the objective matters only if it made a checkpoint
+        return settings | {CHECKPOINT: True} if trial.steps[-1] else weights(settings)
     settings[TRAINING_SET] = (trial.info["data"].get("train") or {}).get("fingerprint")
     return settings | ({BUDGET: True} if trial.budget is not None else {})
 
@@ -119,8 +121,7 @@ def _settings(trial: Trial) -> dict[str, Any]:
 def _one_for_each_seed(trials: list[Trial], notes: list[str]) -> list[Trial]:
     kept: dict[Any, Trial] = {}
     for trial in sorted(trials, key=lambda one: -one.steps[-1]):
-        checkpoint = trial.config.get(CHECKPOINT) if trial.steps == [0] else None
-        first = kept.setdefault((trial.seed, checkpoint), trial)
+        first = kept.setdefault(trial.seed, trial)
         if first is not trial:
             notes.append(f"{trial} repeats the settings and the seed of {first}, so it is no new evidence: left out.")
     return [trial for trial in trials if trial in kept.values()]

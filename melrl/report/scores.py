@@ -29,6 +29,8 @@ class Trial:
         self.steps = [step for step in run.validation_steps() if step in self.metrics.index]
         spent = self.metrics.reindex(columns=["tokens/generated", "time/step"])
         self.cost = pd.DataFrame({"tokens": spent["tokens/generated"], "time": spent["time/step"].fillna(0).cumsum()})
+        # A scored checkpoint stands at its own step, though nothing was trained here.
+        self.trained = any(self.steps) and bool(spent["time/step"].notna().any())
         self._scores: dict[int, dict[str, pd.DataFrame]] = {}
 
     def __str__(self) -> str:

@@ -22,8 +22,12 @@ def write_run(
     config=None,
     info=None,
     text="model text",
+    scored_only=False,
 ):
-    """`gain` is the rise in log-odds over 4 steps. `config` and `info` map dotted keys to other values."""
+    """`gain` is the rise in log-odds over 4 steps. `config` and `info` map dotted keys to other values.
+
+    `scored_only` gives what `melrl validate` writes for a checkpoint at `steps`.
+    """
     init_args = {"base": {"class_path": "melrl.objectives.GRPO", "init_args": {}}} if objective == "MEL" else {}
     settings = {
         "seed_everything": seed,
@@ -47,12 +51,12 @@ def write_run(
     writer.write_config(_override(settings, config))
     writer.write_info(_override(facts, info))
     random = np.random.default_rng([seed, *objective.encode()])
-    for step in range(steps + 1):
+    for step in [steps] if scored_only else range(steps + 1):
         values = {"tokens/generated": step * tokens_per_step}
-        if step:
+        if step and not scored_only:
             values |= {"time/step": 2.0, "train/reward": 0.2 + 0.01 * step * gain + 0.05 * random.random()}
             values |= {"train/length": 100 + 9 * random.random(), "train/entropy": 1 / (1 + 0.02 * step)}
-        if step and objective == "MEL":
+        if step and not scored_only and objective == "MEL":
             values |= {"mel/retention": 0.3 + 0.1 * random.random(), "mel/leak_rate": 0.2 + 0.1 * random.random()}
             writer.append_records("experiences", step, [_experience(text, kept) for kept in (True, False)])
         if benchmarks and (step % every == 0 or step == steps):

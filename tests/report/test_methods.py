@@ -98,8 +98,19 @@ def test_scored_adapters_are_compared_with_the_scored_base_model_and_pooled_on_r
 
 
 def test_a_scored_checkpoint_does_not_hold_back_the_trained_runs(run):
-    found = compare([run(), run(steps=0, config={"ckpt_path": "a/step-000009.ckpt"})])
-    assert rows(found, "step") == {"Untrained": 0, "GRPO": 4, "GRPO (checkpoint)": 0}
+    found = compare([run(), run(steps=9, scored_only=True)])
+    assert rows(found, "step") == {"Untrained": 0, "GRPO": 4, "GRPO (checkpoint)": 9}
+
+
+def test_checkpoints_pool_over_seeds_and_never_over_the_steps_of_one_seed(run):
+    best_steps = [run("GRPO", seed, steps=3 + seed, scored_only=True) for seed in (0, 1)]
+    one_seed = [run("MEL", steps=step, scored_only=True) for step in (2, 6)]
+    assert rows(compare([run(steps=0), *best_steps, *one_seed])) == {
+        "Untrained": 1,
+        "GRPO (checkpoint)": 2,
+        "MEL (step=2, checkpoint)": 1,
+        "MEL (step=6, checkpoint)": 1,
+    }
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,7 @@ def test_python_and_the_command_line_give_the_same_run_and_config(finished, tiny
         assert run.config == finished.config
         assert_same_run(run.path, finished.path)
     scored = trainer.validate(model, data)
+    assert melrl.compare(scored).table["method"][0].endswith("(checkpoint)")
     assert scored.validation().equals(finished.validation())
 
 
@@ -143,6 +144,8 @@ def test_validate_scores_a_base_a_checkpoint_or_an_adapter(finished, tmp_path, s
         scored, expected = (rows[rows["sample"].isna()]["text"] for rows in (scored, expected))
     assert scored.equals(expected)
     assert (finished.path / "metrics.csv").read_text() == before
+    name = {"base": "Untrained", "checkpoint": "MEL (checkpoint)", "adapter": "adapter"}[source]
+    assert set(melrl.compare(run).table["method"]) == {name}
 
 
 def small(tiny_model, train, validation=(), steps=1, reward=toy_reward, **options):

@@ -53,7 +53,7 @@ def compare(
 
 
 def _is_report(folder: Path) -> bool:
-    return (folder / "report.html").is_file() and not (folder / layout.INFO).exists()
+    return (folder / "report.html").is_file() and not layout.is_run(folder)
 
 
 class Comparison:

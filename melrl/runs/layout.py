@@ -20,6 +20,10 @@ CHECKPOINT_SUFFIX = ".ckpt"
 PARTIAL_SUFFIX = ".partial"
 
 
+def is_run(folder: Path | None) -> bool:
+    return folder is not None and (folder / INFO).is_file()
+
+
 def step_file(folder: Path, step: int, suffix: str) -> Path:
     return folder / f"step-{step:06d}{suffix}"
 

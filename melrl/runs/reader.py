@@ -19,7 +19,7 @@ class Run:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        require((self.path / layout.INFO).is_file(), f"{self.path} is not a run folder: it has no {layout.INFO}.")
+        require(layout.is_run(self.path), f"{self.path} is not a run folder: it has no {layout.INFO}.")
         layout.check_format(self.info["format_version"], self.path)
 
     def __repr__(self) -> str:

@@ -49,7 +49,7 @@ class RunWriter:
         except OSError as error:
             raise MelrlError(f"Cannot write the run folder {path}: {error.strerror}.") from error
         self._metrics: list[Row] = []
-        if (path / layout.INFO).is_file() and (path / layout.METRICS).is_file():
+        if layout.is_run(path) and (path / layout.METRICS).is_file():
             with (path / layout.METRICS).open(encoding="utf-8", newline="") as file:
                 self._metrics = list(csv.DictReader(file))
 

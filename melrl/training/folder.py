@@ -20,10 +20,6 @@ logger = logging.getLogger("melrl")
 _NOT_WORTH_NAMING = ("trainer.default_root_dir", "trainer.enable_progress_bar")
 
 
-def is_run(folder: Path | None) -> bool:
-    return folder is not None and (folder / layout.INFO).is_file()
-
-
 class RunFolder(Callback):
     """Only rank 0 touches the disk, and it hands the checkpoint to the others, so they need no shared file system."""
 
@@ -65,7 +61,7 @@ class RunFolder(Callback):
         file = None if which in (None, "last") else self._checkpoint_file()
         if folder is not None:
             self.writer = RunWriter(folder)
-        if not is_run(folder):
+        if not layout.is_run(folder):
             self._require_no_clash(folder)
             return None if file is None else read_checkpoint(file), False
         assert folder is not None
@@ -92,7 +88,7 @@ class RunFolder(Callback):
         if self.ckpt_path is not None:
             file = self._checkpoint_file()
             checkpoint, self.config = read_checkpoint(file), {**self.config, "ckpt_path": str(file.resolve())}
-        if self.root is not None and not is_run(self.root):
+        if self.root is not None and not layout.is_run(self.root):
             self._require_no_clash(self.root)
             self.writer = RunWriter(self.root)
         return checkpoint, False

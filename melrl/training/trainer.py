@@ -13,11 +13,12 @@ from lightning.pytorch.strategies import Strategy
 from melrl.errors import require
 from melrl.report import plot_run
 from melrl.runs import Run, layout
+from melrl.runs.layout import is_run
 from melrl.training import checkpoints as checkpoint_files
 from melrl.training import hardware, logs
 from melrl.training.data import RolloutDataModule
 from melrl.training.describe import arguments_of, describe, describe_source
-from melrl.training.folder import RunFolder, is_run
+from melrl.training.folder import RunFolder
 from melrl.training.module import PolicyModule
 from melrl.training.progress import ProgressDisplay, print_summary
 from melrl.training.recorder import Recorder, checkpoint_contents

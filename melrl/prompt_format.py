@@ -1,9 +1,26 @@
 """The settings that turn a question into a prompt."""
 
+import re
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 from melrl.errors import require
+
+
+class Filled(str):
+    """A message from an objective's template. A control token counts in the template's own text, and nowhere else."""
+
+    template_spans: list[tuple[int, int]]
+
+
+def fill(template: str, **texts: str) -> Filled:
+    """One pass, so a `{right}` inside a question or a solution is left alone."""
+    pieces = re.split(rf"\{{({'|'.join(texts)})\}}", template)
+    pieces[1::2] = [texts[name] for name in pieces[1::2]]
+    filled = Filled("".join(pieces))
+    filled.template_spans = list(pairwise(accumulate(map(len, pieces), initial=0)))[::2]
+    return filled
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from typing import Literal
 
 from melrl.objectives.base import Actor, Objective, Plan
 from melrl.objectives.losses import DistillationLoss
-from melrl.objectives.mel.prompts import fill, require_slots
+from melrl.objectives.mel.prompts import require_slots
 from melrl.objectives.teacher import Teacher
 from melrl.objectives.terms import Sample, Term
+from melrl.prompt_format import fill
 from melrl.records import Completion, Group
 
 DEMONSTRATION = """\

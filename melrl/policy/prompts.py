@@ -11,7 +11,7 @@ from uuid import uuid4
 from jinja2 import TemplateError
 
 from melrl.errors import MelrlError, require
-from melrl.prompt_format import PromptFormat
+from melrl.prompt_format import Filled, PromptFormat
 from melrl.records import Problem, Tokens, Verbatim
 
 logger = logging.getLogger("melrl")
@@ -76,7 +76,7 @@ class Prompter:
         return self._usual(prompt).replace(_CUT, "")
 
     def encode(self, prompt: str, problem: Problem | None = None) -> Tokens:
-        """Only the template makes control tokens. One that is typed in `prompt` is spelled out, as any other text.
+        """Only a template makes control tokens. One that is typed in `prompt` is spelled out, as any other text.
 
         For a verbatim problem, `prompt` takes the place of its question.
         """
@@ -99,12 +99,16 @@ class Prompter:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def _as_text(self, value: Any) -> Any:
-        """With a cut inside each control token, at any depth."""
+        """With a cut inside each control token that is no template's, at any depth."""
         if isinstance(value, Mapping):
             return {self._as_text(key): self._as_text(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [*map(self._as_text, value)]
-        return self._control_starts.sub(rf"\g<0>{_CUT}", value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        spans = value.template_spans if isinstance(value, Filled) else []
+        meant = {match.start() for span in spans for match in self._control_starts.finditer(value, *span)}
+        return self._control_starts.sub(lambda match: match[0] + _CUT * (match.start() not in meant), value)
 
     def _usual(self, prompt: str) -> str:
         system = self.format.system
@@ -116,9 +120,11 @@ class Prompter:
         return self._chat(self._as_text(_messages(*turns, ("user", prompt))), add_generation_prompt=True)
 
     def _verbatim(self, prompt: str, question: str, verbatim: Verbatim) -> str:
-        """Where the row's special tokens count, those of whatever an objective has put around it still do not."""
-        before, own, after = prompt.rpartition(question) if verbatim.special_tokens else ("", "", prompt)
-        before, after = self._as_text([before, after])
+        """Where the row's special tokens count, those of a lesson or a solution around it still do not."""
+        before, own, after = "", "", self._as_text(prompt)
+        if verbatim.special_tokens:
+            before, own, after = after.rpartition(self._as_text(question))
+            own = own and question
         if not verbatim.messages:
             return self._inside_last_user_turn(before, own, after) if own else after
         require(

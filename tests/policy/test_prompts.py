@@ -6,7 +6,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from melrl import MelrlError, load_problems
 from melrl.policy.prompts import Prompter
-from melrl.prompt_format import PromptFormat
+from melrl.prompt_format import PromptFormat, fill
 from tests.support import make_policy
 
 
@@ -73,6 +73,18 @@ def test_only_the_template_makes_control_tokens_and_no_text_is_lost(spaces, prom
         assert [token for token in tokens if token in controls] == frame
         assert text in prompter.decode(tokens) == prompter.render(text)
     assert prompter.tokenizer.convert_tokens_to_ids("<think>") in prompter.encode("<think>")
+
+
+@pytest.mark.parametrize("row", [None, {}, {"special_tokens": True}])
+def test_an_objectives_template_keeps_its_control_tokens_and_its_fillings_make_none(row):
+    prompter, chance = prompter_with(CHATML), random.Random(0)
+    problem = None if row is None else verbatim([("user", "Q")], **row)
+    template = "<{first}{second}|><|end|>\n<|start|>user\n{prompt}"
+    for _ in range(200):
+        first, second = ("".join(chance.choices([*CONTROLS[:2], "<|", "|end", "end|>", "end", ""], k=2)) for _ in "12")
+        tokens = prompter.encode(fill(template, first=first, second=second, prompt="Q"), problem)
+        assert controls_in(prompter, tokens) == ["<|start|>", "<|end|>"] * 2 + ["<|start|>"]
+        assert f"<{first}{second}|><|end|>" in prompter.decode(tokens)
 
 
 def test_a_templates_date_is_the_same_on_every_day():

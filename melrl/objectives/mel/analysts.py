@@ -11,6 +11,7 @@ from melrl.objectives.base import Actor
 from melrl.objectives.mel import prompts
 from melrl.objectives.mel.experience import MetaExperience
 from melrl.objectives.terms import Sample
+from melrl.prompt_format import fill
 from melrl.records import Completion, Tokens
 
 PARTS = ("bifurcation", "critique", "heuristic")
@@ -34,7 +35,7 @@ class Analyst(ABC):
         """Each pair with its text and sample, or with the outcome that ends it."""
 
     def context(self, pair: MetaExperience, actor: Actor) -> Tokens:
-        text = prompts.fill(self.prompt, question=pair.problem.question, wrong=pair.wrong, right=pair.right)
+        text = fill(self.prompt, question=pair.problem.question, wrong=pair.wrong, right=pair.right)
         return actor.encode(text)
 
 

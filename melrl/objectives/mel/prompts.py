@@ -1,7 +1,5 @@
 """MEL's default prompts. A `{name}` is replaced by its text, and any other brace stays as it is."""
 
-import re
-
 from melrl.errors import require
 
 ANALYSIS = """\
@@ -37,11 +35,6 @@ HEADINGS = (
     "Critique: The cause of the mistake is",
     "Heuristic: When",
 )
-
-
-def fill(template: str, **texts: str) -> str:
-    """One pass, so a `{right}` inside a question or a solution is left alone."""
-    return re.sub(r"\{(\w+)\}", lambda match: texts.get(match[1], match[0]), template)
 
 
 def require_slots(template: str, what: str, *names: str) -> None:

@@ -10,6 +10,7 @@ from melrl.errors import require
 from melrl.objectives.base import Actor
 from melrl.objectives.mel import prompts
 from melrl.objectives.mel.experience import MetaExperience
+from melrl.prompt_format import fill
 
 
 class Validator(ABC):
@@ -56,7 +57,7 @@ class Replay(Validator):
         messages = {}
         for index, experience in enumerate(experiences):
             if experience.outcome is None:
-                message = prompts.fill(self.prompt, experience=experience.hint, prompt=actor.prompt(experience.problem))
+                message = fill(self.prompt, experience=experience.hint, prompt=actor.prompt(experience.problem))
                 if experience.hint and actor.fits(actor.encode(message, experience.problem)):
                     messages[index] = message
                 else:

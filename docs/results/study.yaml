@@ -1,6 +1,14 @@
-# The study of docs/results.md: the `svamp` config with one-line solutions, so that its runs fit two CPU cores.
+# The study of docs/results.md. Its plan was fixed before any test problem was scored:
+#
+#   python docs/results/stories.py runs/stories
+#   melrl study --config docs/results/study.yaml --methods GRPO MEL docs/results/SDPO.yaml --equal_tokens \
+#       --grid model.optimizer.learning_rate=1e-4,3e-4,1e-3 --holdout 150 --sweep_seeds 100 \
+#       --seeds 0 1 2 3 4 5 6 7 --primary pass@1:curve --jobs 2 --out runs/study
+#
+# The primary test is MEL - GRPO, with paired seeds, on greedy Pass@1 averaged over steps 8 and 16. Every other
+# difference is secondary. All eight seeds are run and reported, whatever the first ones show.
 model:
-  name: HuggingFaceTB/SmolLM2-360M-Instruct
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32
   objective:
     class_path: MEL
@@ -10,28 +18,31 @@ model:
       analyst:
         class_path: GuidedAnalyst
         init_args:
-          part_tokens: 40
+          part_tokens: 32
+          prompt: |-
+            Compare a wrong and a right answer, and say briefly what to learn from them.
+            Problem: {question}
+            Wrong attempt: {wrong}
+            Right attempt: {right}
       validator:
         class_path: Replay
         init_args:
-          # Straight after its notes, the model answers in prose and is cut off. One more example restores the format.
+          # Straight after its notes, a small model answers in prose and is cut off. An example restores the format.
           prompt: |-
             Your notes:
             {experience}<|im_end|>
             <|im_start|>user
-            Tom has 9 kites and buys 2 more. How many kites does he have?<|im_end|>
+            A farm has 8 goats and 7 sheep. How many animals has it?<|im_end|>
             <|im_start|>assistant
-            9 + 2 = 11<|im_end|>
+            8 + 7 = 15<|im_end|>
             <|im_start|>user
             {prompt}
-  optimizer:
-    learning_rate: 2.0e-4
 data:
-  train: svamp
-  validation: [svamp]
-  problems_per_step: 8
+  train: runs/stories
+  validation: [runs/stories]
+  problems_per_step: 12
   group_size: 8
-  max_new_tokens: 24
+  max_new_tokens: 14
   temperature: 0.8
   reward:
     class_path: MathReward
@@ -40,31 +51,32 @@ data:
   prompt:
     instruction: ""
     stop: ["\n"]
-    # Four made-up examples show the format, so that the untrained model already finishes most answers.
+    # Four examples show the format, so that the untrained model already finishes its answers.
     template: |
       <|im_start|>user
-      Lena had 12 pencils. She gave 5 of them to a friend. How many pencils does she have now?<|im_end|>
+      A bus has 12 riders and 5 get off. How many stay on?<|im_end|>
       <|im_start|>assistant
       12 - 5 = 7<|im_end|>
       <|im_start|>user
-      There are 4 shelves with 6 jars on each. How many jars are there?<|im_end|>
+      A car has 4 wheels. How many wheels have 6 cars?<|im_end|>
       <|im_start|>assistant
       4 * 6 = 24<|im_end|>
       <|im_start|>user
-      A farm has 23 goats, 8 hens and 15 sheep. How many goats and sheep does it have?<|im_end|>
-      <|im_start|>assistant
-      23 + 15 = 38<|im_end|>
-      <|im_start|>user
-      18 plums are shared equally among 3 children. How many does each child get?<|im_end|>
+      A rope of 18 feet is cut into 3 equal parts. How long is each?<|im_end|>
       <|im_start|>assistant
       18 / 3 = 6<|im_end|>
+      <|im_start|>user
+      A farm has 8 goats and 7 sheep. How many animals has it?<|im_end|>
+      <|im_start|>assistant
+      8 + 7 = 15<|im_end|>
       <|im_start|>user
       {prompt}<|im_end|>
       <|im_start|>assistant
   evaluation:
     samples: 0
 trainer:
-  max_steps: 24
-  val_check_interval: 12
+  max_steps: 16
+  val_check_interval: 8
   checkpoints:
-    every: 1
+    every: 4
+    keep_last: 1

@@ -1,4 +1,4 @@
-"""The settings that turn a question into a prompt."""
+"""The settings and templates that turn a question into a prompt."""
 
 import re
 from dataclasses import dataclass, field

@@ -11,6 +11,7 @@ import pytest
 
 import melrl
 from melrl.config.cli import parse
+from melrl.problems import find_overlap
 from melrl.testing import check_objective
 from tests.support import TOY_CHARACTERS, toy_config
 
@@ -85,6 +86,13 @@ def test_an_objective_and_a_reward_run_from_files_in_the_working_directory(tiny_
     run = melrl.Run(tmp_path / "run")
     assert run.config["model"]["objective"] == {"class_path": "my_file.Retry", "init_args": {"weight": 2}}
     assert (run.metrics()[["retry/rescued", "retry/nll", "time/retry", "train/reward"]].sum() > 0).all()
+
+
+def test_the_studys_problems_never_change_and_its_splits_share_none(tmp_path):
+    subprocess.run([sys.executable, DOCS / "results" / "stories.py", tmp_path], check=True)
+    train, test = (melrl.load_problems(tmp_path, split) for split in ("train", "test"))
+    assert (len(train), len(test), test.fingerprint) == (1336, 200, "5c99a81dcfde228b")
+    assert not find_overlap(train, test)
 
 
 @pytest.mark.parametrize("package", ["", ".objectives", ".problems", ".report", ".rewards", ".testing"])

@@ -30,6 +30,7 @@ model:
             {prompt}
   compute:
     kv_cache_gb: 5
+    micro_batch_tokens: 2048
 data:
   train: {path: countdown, config: 2-of-30}
   problems_per_step: 32

@@ -37,6 +37,8 @@ model:
             8 + 7 = 15<|im_end|>
             <|im_start|>user
             {prompt}
+  compute:
+    micro_batch_tokens: 2048  # a whole step, so that the examples are computed once
 data:
   train: runs/stories
   validation: [runs/stories]

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 import yaml
@@ -53,6 +54,13 @@ def test_one_flag_gives_mels_base_and_changes_nothing_else(name, tmp_path):
     assert mel["model"]["objective"]["class_path"] == "melrl.objectives.MEL"
     mel["model"]["objective"] = mel["model"]["objective"]["init_args"]["base"]
     assert settings("--config", name, "--model.objective=GRPO") == mel
+
+
+def test_the_few_shot_examples_are_graded_as_their_own_answers():
+    data = parse("fit", ["--config=gsm8k-5shot"]).datamodule
+    examples = re.findall(r"assistant\n(.*?)<\|im_end", data.prompt.template, re.S)
+    problems = [melrl.Problem(answer, "", answer) for answer in ("48", "3", "14", "18", "68")]
+    assert [v.correct for v in data.reward.grade(problems, [*map(melrl.Completion, examples)])] == [True] * 5
 
 
 def test_the_countdown_config_pays_its_own_problems_solutions():

@@ -29,11 +29,11 @@ model:
             <|im_start|>user
             {prompt}
   compute:
-    kv_cache_gb: 5
+    kv_cache_gb: 8
     micro_batch_tokens: 2048
 data:
   train: {path: countdown, config: 2-of-30}
-  problems_per_step: 32
+  problems_per_step: 64
   group_size: 8
   max_new_tokens: 14
   temperature: 0.8

@@ -148,8 +148,10 @@ def _verdict(summary: Mapping[str, Any]) -> str:
             f"{counts['mixed']:,} groups are mixed, but the model wrote no whole lesson that could be replayed "
             f"({why or 'no pair'}). Try GuidedAnalyst, or give the analyst more tokens."
         )
-    gain, chance = differences["own - none"], summary["kept_by_chance"]["none"]
+    gain, specific, chance = differences["own - none"], differences["own - other"], summary["kept_by_chance"]["none"]
     claims = {"better": "This model's lessons help it", "worse": "This model's lessons harm its replays"}
+    if not (specific and specific["verdict"] == "better"):  # the prompt around a lesson can give a gain by itself
+        claims["better"] = "Replays do better with a lesson, but the replay's prompt may be the cause"
     sentences = [
         f"{claims.get(gain['verdict'], 'Cannot tell whether the lessons help this model')}: "
         f"{tables.percent(gain['estimate'], '+')} points over no lesson (95% interval {_interval(gain)}, on "
@@ -158,7 +160,7 @@ def _verdict(summary: Mapping[str, Any]) -> str:
         if gain["detectable"] < 1
         else "That is too few problems to detect any difference.",
     ]
-    if specific := differences["own - other"]:
+    if specific:
         how = {"better": "better than", "worse": "worse than"}.get(specific["verdict"], "not clearly different from")
         sentences.append(f"A problem's own lesson is {how} another problem's.")
     clean = differences["clean - none"]

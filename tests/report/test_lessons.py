@@ -33,6 +33,12 @@ def test_a_gain_that_comes_from_leaks_is_told_from_one_that_does_not(tmp_path):
     assert json.loads(text)["differences"] == differences and "model text" not in text
 
 
+def test_a_gain_that_any_lesson_gives_is_not_credited_to_the_lessons():
+    summary = LessonReport([batch(np.random.default_rng(0), 400, {"clean": 0.2, "other": 0.2})], {}).summary
+    assert summary["differences"]["own - none"]["verdict"] == "better"
+    assert "prompt may be the cause" in summary["verdict"] and "lessons help it" not in summary["verdict"]
+
+
 def test_the_intervals_hold_the_true_gain_and_the_true_share_kept_by_chance():
     random, held = np.random.default_rng(0), []
     for _ in range(150):

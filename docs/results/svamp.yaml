@@ -1,4 +1,4 @@
-# The study of docs/results.md: the `svamp` config with one-line solutions, so that its runs fit two CPU cores.
+# The SVAMP study of docs/results.md: the `svamp` config with one-line solutions, so that its runs fit two CPU cores.
 model:
   name: HuggingFaceTB/SmolLM2-360M-Instruct
   dtype: float32

@@ -9,16 +9,19 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from melrl.report import drawing
+
 CONTRASTS = {
-    "own - none": ("Own lesson - no lesson", "#e8466e", "o"),
-    "clean - none": ("Own, no leak - no lesson", "#e69f00", "D"),
-    "own - other": ("Own lesson - another's", "#2f6fbf", "s"),
+    "own - none": ("Own lesson - no lesson", drawing.PINK, "o"),
+    "clean - none": ("Own, no leak - no lesson", drawing.COLORS[3], "D"),
+    "own - other": ("Own lesson - another's", drawing.BLUE, "s"),
 }
 
 if __name__ == "__main__":
     summaries = [json.loads(Path(path).read_text()) for path in sys.argv[2:]]
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
+    drawing.label(axes, "What a Lesson Adds to a Replay", "Model Size", "Points, with 95% Intervals")
     for shift, (key, (label, color, marker)) in enumerate(CONTRASTS.items(), -1):
         places = [place + 0.15 * shift for place in range(len(summaries))]
         low, estimate, high = (
@@ -28,8 +31,5 @@ if __name__ == "__main__":
         axes.plot(places, estimate, marker, color=color, label=label)
     axes.axhline(0, color="#555555", linewidth=0.8)
     axes.set_xticks(range(len(summaries)), [summary["model"].split("-")[1] for summary in summaries])
-    axes.set(title="What a Lesson Adds to a Replay", xlabel="Model Size", ylabel="Points, with 95% Intervals")
-    axes.grid(axis="y", color="#e3e3e3")
-    axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, fontsize=8.5, frameon=False)
     figure.savefig(sys.argv[1], dpi=160)

@@ -159,6 +159,8 @@ def test_changed_settings_and_data_are_named_and_take_effect(fit, copy, caplog):
 
 
 def test_an_automatic_dtype_is_reused_on_other_hardware(fit, monkeypatch):
+    # The processor is faked, and oneDNN refuses bf16 on a real one that lacks it.
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     for steps, native in ((1, True), (2, False)):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda native=native: {"avx512_bf16": native})
         run = fit(ckpt_path="last", model__dtype="auto", trainer__max_steps=steps, trainer__accelerator="cpu")

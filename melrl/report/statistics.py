@@ -66,7 +66,8 @@ class Contrast:
         sizes = np.array([len(benchmark) for benchmark in by_problem])
         by_benchmark = _problem_variances(by_problem)
         # Thirty problems that nobody solves do not prove a tie: allow at least what one differing problem would give.
-        self._of_problems = max(by_benchmark.sum(), 1 / (len(sizes) * sizes.min()) ** 2)
+        self._of_one = 1 / (len(sizes) * sizes.min()) ** 2
+        self._of_problems = max(by_benchmark.sum(), self._of_one)
         self._problem_freedom, self._of_two_more = _freedom(by_benchmark, sizes), _two_more(by_problem)
 
         samples = [[ours - theirs for ours, theirs in zip(*sides, strict=True)]] if pair_seeds else sides
@@ -91,9 +92,14 @@ class Contrast:
         for_seeds = _to_detect(_freedom(self._of_runs * shrink, self._counts / shrink)) ** 2
         noise = np.minimum(self._noise, self._of_runs)
         left = (size / self._span) ** 2 - for_seeds * (self._of_runs - noise) @ shrink
+        if left <= 0:
+            return math.inf
         # More seeds also average out the noise on each problem, but not how the methods truly differ on it.
-        lasting = _to_detect(self._problem_freedom) ** 2 * max(self._of_problems - noise.sum(), 0.0)
-        return float(self.problems * (lasting + for_seeds * noise @ shrink) / left) if left > 0 else math.inf
+        for_problems = _to_detect(self._problem_freedom) ** 2
+        lasting = for_problems * max(self._of_problems - noise.sum(), 0.0)
+        # However many the seeds, an interval allows for one differing problem.
+        fewest = math.sqrt(for_problems * self._of_one / left)
+        return self.problems * max(float(lasting + for_seeds * noise @ shrink) / left, fewest)
 
     def _margin(self, quantile: Callable[[float], float]) -> float:
         """Each part keeps its own quantile. Pooled degrees of freedom would be high exactly when a few seeds agree."""

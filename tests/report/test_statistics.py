@@ -63,6 +63,17 @@ def test_a_study_of_the_size_that_is_said_to_be_needed_has_the_power():
     assert np.mean([study(8, problems).difference().low > 0 for _ in range(600)]) == pytest.approx(0.8, abs=0.07)
 
 
+def test_many_seeds_do_not_make_a_handful_of_problems_enough():
+    random = np.random.default_rng(0)
+
+    def study(seeds, problems):
+        ours, theirs = 0.5 + random.normal(0, 0.1, (2, seeds, problems))
+        return Contrast([ours], [theirs], pair_seeds=True)
+
+    problems = round(study(8, 200).problems_needed(0.04, 100))
+    assert study(100, problems).difference().detectable == pytest.approx(0.04, rel=0.1)
+
+
 def test_the_average_counts_a_seed_effect_that_benchmarks_share():
     assert simulate(Scenario((100,) * 4, (LARGE, LARGE)), studies=800)["coverage"] >= 0.93
 

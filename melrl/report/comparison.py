@@ -239,7 +239,8 @@ class Comparison:
         if self._analysis.over_curve:
             when = f" averaged over the validations after step 0{when.replace(' at', ' and up to')}"
         caption = f"{(scores + when).rstrip(',')}, as the mean over seeds."
-        return caption + " A run with a token budget is read at its end." * any(one.budgeted for one in methods)
+        read = "averaged over all its own" if self._analysis.over_curve else "read at its end"
+        return caption + f" A run with a token budget is {read}." * any(one.budgeted for one in methods)
 
     def _html(self, images: Mapping[str, bytes], **content: Any) -> str:
         return page.render(

@@ -84,6 +84,8 @@ def test_a_token_budget_arm_is_read_at_each_seeds_end_and_faces_the_other_method
     assert "than GRPO (token budget)" in found.verdicts[-1]
     assert "MEL generated 1.00 times as many tokens" in found.verdicts[-1]
     assert found.notes == [f"{arm[1]} was last validated after 7,000 of its 7,100 tokens."]
+    captions = [" ".join(each.text().split()) for each in (found, compare([*arm, run(seed=1)], primary="pass@1:curve"))]
+    assert "budget is read at its end" in captions[0] and "budget is averaged over all its own" in captions[1]
 
 
 def test_two_budgets_for_one_seed_are_two_arms(run):

@@ -1,4 +1,4 @@
-# The study with eight paired seeds of docs/results.md. Its plan was fixed before any test problem was scored:
+# The study of MEL against GRPO in docs/results.md. Its plan was fixed before any test problem was scored:
 #
 #   python docs/results/stories.py runs/stories
 #   melrl study --config docs/results/study.yaml --methods GRPO MEL docs/results/SDPO.yaml --equal_tokens \

@@ -155,7 +155,7 @@ def _verdict(summary: Mapping[str, Any]) -> str:
     sentences = [
         f"{claims.get(gain['verdict'], 'Cannot tell whether the lessons help this model')}: "
         f"{tables.percent(gain['estimate'], '+')} points over no lesson (95% interval {_interval(gain)}, on "
-        f"{gain['problems']:,} problems).",
+        f"{gain['problems']:,} problem{'s' * (gain['problems'] > 1)}).",
         f"The probe could detect {100 * gain['detectable']:.1f} points."
         if gain["detectable"] < 1
         else "That is too few problems to detect any difference.",

@@ -54,4 +54,5 @@ def test_one_problem_with_no_other_lesson_decides_nothing():
     lone["lessons"][0]["other"] = []
     found = LessonReport([lone], {})
     assert found.summary["verdict"].startswith("Cannot tell") and found.summary["accuracy"]["other"] is None
+    assert "on 1 problem)" in found.summary["verdict"]
     assert "Another" not in found.text() and found.chart().render("png")

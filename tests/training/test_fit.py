@@ -191,9 +191,10 @@ def test_a_reward_that_raises_stops_the_run_with_its_cause(tiny_model):
         small(tiny_model, ["a"], reward=lambda *_: 1 / 0)
 
 
-def test_a_token_budget_ends_the_run_with_a_validation(fit, finished):
+def test_a_token_budget_ends_the_run_with_a_validation(fit, finished, capsys):
     budget = int(finished.metrics()["tokens/generated"][1]) + 1
-    assert fit(trainer__max_generated_tokens=budget).validation_steps() == [0, 2]
+    assert fit(trainer__max_generated_tokens=budget, trainer__enable_progress_bar=True).validation_steps() == [0, 2]
+    assert f"tokens {budget - 1:,}/{budget:,}" in capsys.readouterr().err
     assert list(fit(trainer__max_generated_tokens=budget, ckpt_path="last").metrics().index) == [0, 1, 2]
 
 

@@ -41,6 +41,8 @@ class ProgressDisplay(StepCallback):
         if "tokens/generated" not in metrics or not trainer.is_global_zero or trainer.state.fn != "fit":
             return
         parts = [f"step {state.step}/{trainer.max_steps}"]
+        if self._token_budget is not None:
+            parts.append(f"tokens {state.generated_tokens:,}/{self._token_budget:,}")
         if "time/step" in metrics:
             left = timedelta(seconds=round(self._seconds_left(trainer)))
             self._outlook = f"reward {metrics['train/reward']:.2f}, {left} left"

@@ -11,6 +11,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+NAME = "tests/tiny"  # as under HF_HUB_OFFLINE: it answers to a hub name, and its settings give only the folder
+
 
 class Stub(ThreadingHTTPServer):
     """`fault(route, body)` may return a status, to answer with that, or a function that alters the answer."""
@@ -20,9 +22,9 @@ class Stub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.folder, self.models, self.roots = folder, {folder: AutoModelForCausalLM.from_pretrained(folder)}, {}
+        self.folder, self.models, self.roots = folder, {NAME: AutoModelForCausalLM.from_pretrained(folder)}, {}
         # from_pretrained patches its class for a while, and two threads in it leave tied weights off for good.
-        self._base = copy.deepcopy(self.models[folder])
+        self._base = copy.deepcopy(self.models[NAME])
         self.fault, self.alter_adapter = lambda route, body: None, lambda model: None
         self.seen, self.lock, self.label = [], threading.Lock(), "default"
         self.info = {
@@ -56,7 +58,7 @@ class Stub(ThreadingHTTPServer):
             self.label = body["new_version"]
         if route == "/collective_rpc":
             path = Path(body["kwargs"]["weights_path"])
-            self.models[self.folder].load_state_dict(load_file(path / "model.safetensors"), strict=False)
+            self.models[NAME].load_state_dict(load_file(path / "model.safetensors"), strict=False)
         if route == "/v1/models":
             return {"data": [{"id": name, "root": self.roots.get(name, name)} for name in self.models]}
         if route == "/v1/load_lora_adapter":

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -89,14 +90,19 @@ def running(command, **options):
 
 
 @pytest.fixture(scope="module")
-def url(model):
-    """A server that is started by the command in the docs."""
+def url(model, tmp_path_factory):
+    """A server that is started by the command in the docs, with a hub name, on a node that has no internet."""
+    cache, commit = tmp_path_factory.mktemp("hub"), "0" * 40
+    shutil.copytree(model, cache / "models--tests--tiny/snapshots" / commit)
+    (cache / "models--tests--tiny/refs").mkdir()
+    (cache / "models--tests--tiny/refs/main").write_text(commit)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache)}
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     documented = re.search(r"^VLLM_SERVER_DEV_MODE=.*?[^\\]$", (ROOT / "docs/vllm.md").read_text(), re.M | re.S)[0]
-    command = re.sub(r"vllm serve \S+", f"{shlex.quote(PROGRAM)} serve {shlex.quote(model)}", documented)
-    with running(f"{command} --port {port} --dtype float32", shell=True, stdout=subprocess.DEVNULL) as process:
+    command = re.sub(r"vllm serve \S+", f"{shlex.quote(PROGRAM)} serve tests/tiny --port {port}", documented)
+    with running(f"{command} --dtype float32", shell=True, stdout=subprocess.DEVNULL, env=offline) as process:
         wait_for(lambda: adapters(f"http://127.0.0.1:{port}") is not None, process)
         yield f"http://127.0.0.1:{port}"
 

@@ -17,7 +17,7 @@ from melrl import MelrlError
 from melrl.sampling.base import Request, Sampling
 from melrl.sampling.vllm import client, protocol, server
 from melrl.training.checkpoints import saved_steps
-from tests.sampling.stub_server import Stub
+from tests.sampling.stub_server import NAME, Stub
 from tests.support import TOY_CHARACTERS, assert_all_exit, make_policy
 
 SMALL = {"model__objective": "GRPO", "data__problems_per_step": 2, "data__group_size": 4, "data__max_new_tokens": 4}
@@ -74,7 +74,7 @@ def test_a_fault_ends_the_run_with_its_cause_and_the_last_whole_step_saved(train
     with pytest.raises(MelrlError, match=cause):
         train(model__sampler__timeout=5 if "no answer" in cause else 120)  # a busy machine must not pass for a hang
     assert max(saved_steps(Path("run"))) == melrl.Run("run").metrics().index[-1] == 1
-    assert list(stub.models) == [stub.folder]
+    assert list(stub.models) == [NAME]
     assert not list(Path("run").glob(".melrl-weights*"))
 
 

@@ -34,7 +34,7 @@ _PLAIN = {
 
 
 class ServerInfo(NamedTuple):
-    """A server's settings, from /server_info."""
+    """A server's settings, from /server_info, and the name that it answers to."""
 
     url: str
     model: str
@@ -46,7 +46,7 @@ class ServerInfo(NamedTuple):
     max_stops: int
 
     @classmethod
-    def read(cls, url: str, sleeps: bool, all_weights: bool, info: Any) -> "ServerInfo":
+    def read(cls, url: str, served_name: str, sleeps: bool, all_weights: bool, info: Any) -> "ServerInfo":
         model, lora, variables = (
             info["vllm_config"]["model_config"],
             info["vllm_config"]["lora_config"],
@@ -68,13 +68,18 @@ class ServerInfo(NamedTuple):
         return cls(
             url,
             model["model"],
-            model["served_model_name"],
+            served_name,
             model["dtype"].removeprefix("torch."),
             model["quantization"] is not None,
             model["max_model_len"],
             0 if lora is None else lora["max_lora_rank"],
             variables["VLLM_MAX_STOP_STRINGS"],
         )
+
+
+def read_served_name(listing: Any) -> str:
+    """From /v1/models, base first. Under HF_HUB_OFFLINE, /server_info gives a folder that no request may name."""
+    return str(listing["data"][0]["id"])
 
 
 class Version(NamedTuple):

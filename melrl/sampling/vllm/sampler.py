@@ -180,11 +180,10 @@ class VLLM(Sampler):
         return False
 
     def _describe(self, url: str, sleep_mode: bool) -> ServerInfo:
-        info = Call(
-            f"{url}/server_info?config_format=json", None, partial(ServerInfo.read, url, sleep_mode, self._all_weights)
-        )
         try:
-            return self._run([info, Call(f"{url}/v1/models")], lambda _: None)[0]  # the second tries the key
+            (name,) = self._run([Call(f"{url}/v1/models", None, protocol.read_served_name)], lambda _: None)
+            read = partial(ServerInfo.read, url, name, sleep_mode, self._all_weights)
+            return self._run([Call(f"{url}/server_info?config_format=json", None, read)], lambda _: None)[0]
         except Refused as error:
             remedies = {401: f"Set {server.API_KEY}.", 404: "Start vLLM with VLLM_SERVER_DEV_MODE=1."}
             raise MelrlError(f"{error} {remedies.get(error.status, '')}") from error

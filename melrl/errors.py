@@ -1,8 +1,13 @@
 """The exceptions that mean "fix your input" or "stop", as opposed to a bug in melrl."""
 
+from melrl.credentials import hide
+
 
 class MelrlError(Exception):
     """A mistake that the user can fix. The command line prints its message with no traceback."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(hide(message))
 
 
 class Stopped(SystemExit):

@@ -50,12 +50,14 @@ class Status(StrEnum):
 class Verdict:
     """What a reward says of one completion. The reward may be shaped; the status alone says whether it is right.
 
-    Each of `parts` is logged as `train/reward/<name>`.
+    Each of `parts` is logged as `train/reward/<name>`. In a sum of rewards, `deciding_reward` is the one that gave the
+    status.
     """
 
     status: Status
     reward: float
     parts: Mapping[str, float] = field(default_factory=dict, hash=False)
+    deciding_reward: float | None = field(default=None, repr=False, compare=False)
 
     @property
     def correct(self) -> bool:
@@ -77,6 +79,7 @@ class Completion:
         reward: The score to learn from.
         opened_think: Whether the prompt left a `<think>` open, so that the text is a draft up to its `</think>`.
         reward_parts: The named rewards that `reward` is made of, before their weights.
+        deciding_reward: Of those, the one that gave the status. None where the reward is no sum.
     """
 
     text: str
@@ -89,18 +92,25 @@ class Completion:
     reward: float = 0.0
     opened_think: bool = field(default=False, repr=False)
     reward_parts: Mapping[str, float] = field(default_factory=dict, repr=False, hash=False)
+    deciding_reward: float | None = field(default=None, repr=False)
 
     @property
     def correct(self) -> bool:
         return self.status is Status.RIGHT
 
     def graded(self, verdict: Verdict) -> "Completion":
-        return replace(self, status=verdict.status, reward=verdict.reward, reward_parts=verdict.parts)
+        status, reward, deciding = verdict.status, verdict.reward, verdict.deciding_reward
+        return replace(self, status=status, reward=reward, reward_parts=verdict.parts, deciding_reward=deciding)
 
     @property
     def is_draft(self) -> bool:
         """Whether it never closes the `<think>` that its prompt opened."""
         return self.opened_think and "</think>" not in self.text
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is finished, and no draft."""
+        return self.finished and not self.is_draft
 
 
 @dataclass(frozen=True)
@@ -126,6 +136,12 @@ class Group:
     def mixed(self) -> bool:
         """Whether the group holds both a right and a wrong attempt."""
         return bool(self.right and self.wrong)
+
+    @property
+    def varied(self) -> bool:
+        """Whether it is mixed, or the reward that decides what is right gives its attempts different scores."""
+        scores = {each.reward if each.deciding_reward is None else each.deciding_reward for each in self.completions}
+        return self.mixed or len(scores) > 1
 
     def to_records(self) -> list[dict[str, Any]]:
         return [

@@ -3,9 +3,11 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
+from melrl.credentials import hide
 from melrl.errors import MelrlError
 
 COMMANDS = {
@@ -33,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
+    sys.excepthook = lambda *error: sys.stderr.write(hide("".join(traceback.format_exception(*error))))
     try:
         import_module(f"melrl.cli.{command}").run(arguments[1:])
         sys.stdout.flush()

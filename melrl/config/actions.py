@@ -2,12 +2,11 @@
 
 import argparse
 import inspect
-import json
 import os
 import pkgutil
 import re
-from collections.abc import Sequence
-from contextlib import chdir, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from jsonargparse import ActionConfigFile, Namespace, get_loader
 
 from melrl.config.checks import check_yaml
 from melrl.config.packaged import find_config
+from melrl.credentials import note_secrets
 from melrl.errors import MelrlError, require
 from melrl.objectives import MEL
 from melrl.text import read_text
@@ -26,10 +26,15 @@ from melrl.training.module import PolicyModule
 SECTIONS = {"model": PolicyModule, "data": RolloutDataModule}
 # The parser has an action of its own for each of these, so ours go by another name.
 _TAKEN = ("model", "data", "model.class_path", "data.class_path", "model.objective", "data.validation")
-_OURS = "--melrl_"
+OURS = "--melrl_"
 _SUFFIXES = (".yaml", ".yml")
-CONFIG_FLAGS, RENAMED_FLAGS = ("-c", "--config"), [_OURS + key for key in _TAKEN]
-SPELL_OUT_FLAG = _OURS + "spell_out"
+CONFIG_FLAGS, RENAMED_FLAGS = ("-c", "--config"), [OURS + key for key in _TAKEN]
+SPELL_OUT_FLAG = OURS + "spell_out"
+
+
+def with_our_flags(arguments: Sequence[str], keys: Iterable[str]) -> list[str]:
+    flags = {f"--{key}" for key in keys}
+    return [OURS + each[2:] if each.partition("=")[0] in flags else each for each in arguments]
 
 
 def renamed(arguments: Sequence[str]) -> list[str]:
@@ -39,8 +44,8 @@ def renamed(arguments: Sequence[str]) -> list[str]:
             ours.append("--data.train=null")  # see `Merge`
         if part := re.match(r"--(data\.(?:reward|train))\.", each):
             ours.append(f"{SPELL_OUT_FLAG}={part[1]}")
-        ours.append(_OURS + each[2:] if each.partition("=")[0] in [f"--{key}" for key in _TAKEN] else each)
-    return ours
+        ours.append(each)
+    return with_our_flags(ours, _TAKEN)
 
 
 def check_flags(arguments: Sequence[str]) -> None:
@@ -48,27 +53,65 @@ def check_flags(arguments: Sequence[str]) -> None:
     for before, argument in zip(["", *arguments], arguments, strict=False):
         flag, _, value = argument.partition("=") if argument.startswith("--") else (before, "", argument)
         with suppress(yaml.YAMLError):  # the parser reports it, if it is meant as YAML
-            if value.endswith(_SUFFIXES) and os.path.isfile(value):
-                check_yaml(read_text(Path(value)), value)
-            elif re.match(r"\s*[\[{]|\S*$", value):
+            note_secrets({flag: value})
+            if re.match(r"\s*[\[{]|\S*$", value):
                 check_yaml(value, flag)
+                note_secrets(yaml.safe_load(value))
 
 
-def _as_config(flag: str, value: str) -> dict[str, Any]:
-    section, _, key = flag.removeprefix(_OURS).partition(".")
-    if key == "validation" and not value.lstrip().startswith("["):
-        value = f"[{value}]"
-    path = find_config(value) if flag in CONFIG_FLAGS else Path(value) if value.endswith(_SUFFIXES) else None
-    try:
-        text = read_text(path) if path else value
-        check_yaml(text, str(path or f"--{flag.removeprefix(_OURS)}"))
-        loaded = get_loader("yaml")(text)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise MelrlError(f"Cannot read {path or value}: {' '.join(str(error).split())}") from error
+def _configs(flag: str, value: str, groups: Collection[str]) -> Iterator[dict[str, Any]]:
+    """What a flag sets, with the files that it names read in. A file can stand for each of `groups`."""
     if flag in CONFIG_FLAGS:
-        require(isinstance(loaded, dict | None), f"{path} must hold settings, such as `model:` and `data:`.")
-        return loaded or {}
-    return {section: {key: loaded} if key else loaded if isinstance(loaded, dict) else {"class_path": loaded}}
+        yield from _config_files(find_config(value), groups)
+        return
+    key = flag.removeprefix(OURS)
+    if key == "data.validation" and not value.lstrip().startswith("["):
+        value = f"[{value}]"
+    is_file = value.endswith(_SUFFIXES) or (key in groups and _file(value, Path()) is not None)
+    path = Path(value).expanduser() if is_file else None
+    settings = _load(read_text(path), str(path)) if path else _load(value, f"--{key}")
+    if key in SECTIONS and not isinstance(settings, dict):
+        settings = {"class_path": settings}
+    settings = _with_files(settings, key, path.parent if path else Path(), groups)
+    for name in reversed(key.split(".")):
+        settings = {name: settings}
+    yield settings
+
+
+def _config_files(path: Path, groups: Collection[str], inside: tuple[Path, ...] = ()) -> Iterator[dict[str, Any]]:
+    """Those that its key `config` names, and then itself."""
+    require(path.resolve() not in inside, f"{path} names itself as a config, perhaps through others.")
+    config = _load(read_text(path), str(path)) or {}
+    require(isinstance(config, dict), f"{path} must hold settings, such as `model:` and `data:`.")
+    named = config.pop("config", None) or []
+    for name in map(str, named if isinstance(named, list) else [named]):
+        yield from _config_files(_file(name, path.parent) or find_config(name), groups, (*inside, path.resolve()))
+    yield _with_files(config, "", path.parent, groups)
+
+
+def _with_files(value: Any, key: str, folder: Path, groups: Collection[str]) -> Any:
+    """The parser would read these files itself, past our checks."""
+    if isinstance(value, str) and key in groups and (path := _file(value, folder)):
+        value, folder = _load(read_text(path), str(path)), path.parent
+    if not isinstance(value, dict):
+        return value
+    keys = {name: key if name == "init_args" else f"{key}.{name}".removeprefix(".") for name in value}
+    return {name: _with_files(item, keys[name], folder, groups) for name, item in value.items()}
+
+
+def _file(name: str, folder: Path) -> Path | None:
+    path = folder / os.path.expanduser(name)
+    return path if os.path.isfile(path) else None
+
+
+def _load(text: str, where: str) -> Any:
+    try:
+        check_yaml(text, where)
+        settings = get_loader("yaml")(text)
+    except (ValueError, yaml.YAMLError) as error:
+        raise MelrlError(f"Cannot read {where}: {' '.join(str(error).split())}") from error
+    note_secrets(settings)
+    return settings
 
 
 class FirstLook(argparse.Action):
@@ -76,7 +119,7 @@ class FirstLook(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
         namespace.files += [find_config(value)] if flag in CONFIG_FLAGS else []
-        for section, settings in _as_config(flag, value).items():
+        for section, settings in (each for config in _configs(flag, value, SECTIONS) for each in config.items()):
             if section in SECTIONS and isinstance(settings, dict) and "class_path" in settings:
                 namespace.classes[section] = str(settings["class_path"])
 
@@ -108,7 +151,12 @@ class Merge(argparse.Action):
     """From MEL to its base's class by the flag, or from any objective to MEL, the base keeps its settings."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
-        config, before = _as_config(flag, value), _objective(namespace)
+        names_a_class = flag.endswith("model.objective") and re.fullmatch(r"[\w.]+", value) is not None
+        for config in _configs(flag, value, parser.groups):
+            self._apply(parser, namespace, config, names_a_class)
+
+    def _apply(self, parser: Any, namespace: Namespace, config: dict[str, Any], names_a_class: bool) -> None:
+        before = _objective(namespace)
         sections = [config[section] for section in SECTIONS if isinstance(config.get(section), dict)]
         wrapped = [settings for settings in sections if settings.keys() & {"class_path", "init_args"}]
         for settings in wrapped:  # the parser was made for that class
@@ -119,15 +167,8 @@ class Merge(argparse.Action):
                 _spell_out(parser, namespace, f"data.{key}")
             if key in ("train", "validation") and isinstance(given, list):
                 namespace[f"data.{key}"] = []  # or each source would keep the fields of the one whose place it takes
-        if flag in CONFIG_FLAGS and config and not wrapped:
-            path = find_config(value)
-            text = read_text(path)
-            with chdir(path.parent):  # where the parser looks for the files that a config names
-                ActionConfigFile.apply_config(parser, namespace, "config", text)
-        else:
-            _merge(parser, namespace, config)
+        _merge(parser, namespace, config)
         after, base = _objective(namespace), before.get("init_args", {}).get("base") if _is_mel(before) else None
-        names_a_class = flag.endswith("model.objective") and re.fullmatch(r"[\w.]+", value)
         if base and names_a_class and after.get("class_path") == base["class_path"]:
             _merge(parser, namespace, {"model": {"objective": _without_defaults(base)}})
         elif before and not _is_mel(before) and _is_mel(after) and not after.get("init_args", {}).get("base"):
@@ -169,14 +210,14 @@ def _spell_out_parts(reward: Any) -> None:
 
 
 def _merge(parser: Any, namespace: Namespace, config: dict[str, Any]) -> None:
-    text = json.dumps(config, default=str, ensure_ascii=False)
+    text = yaml.safe_dump(config, default_flow_style=True, default_style='"', sort_keys=False)
     ActionConfigFile.apply_config(parser, namespace, "config", text)
 
 
 def _objective(namespace: Namespace) -> dict[str, Any]:
     """Empty where the module's class takes none."""
     spec = namespace.get("model.objective") or {}
-    return dict(describe(spec.as_dict() if isinstance(spec, Namespace) else spec))
+    return dict(describe(spec.as_dict() if isinstance(spec, Namespace) else spec, reveal=True))
 
 
 def _is_mel(spec: dict[str, Any]) -> bool:

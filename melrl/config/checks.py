@@ -1,5 +1,6 @@
 """What YAML's loaders would take in silence, or choke on."""
 
+import io
 import re
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def check_yaml(text: str, where: str) -> None:
     opened: list[_Collection] = []
     sizes: dict[str | None, int] = {}
     values = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in yaml.parse(io.StringIO(text), yaml.SafeLoader):  # a stream's error quotes no line, nor its secret
         if isinstance(event, yaml.CollectionEndEvent):
             closed = opened.pop()
             sizes[closed.anchor] = values - closed.values_before

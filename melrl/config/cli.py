@@ -12,15 +12,18 @@ from jsonargparse import SUPPRESS
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 
-from melrl.config import actions
+from melrl.config import actions, values
 from melrl.config.packaged import packaged_configs
 from melrl.config.parser import Parser
+from melrl.credentials import holds_hidden
 from melrl.errors import MelrlError, require
+from melrl.report.scores import flatten
 from melrl.runs import Run
 from melrl.runs.layout import is_run
 from melrl.training import logs
 from melrl.training.checkpoints import find_checkpoint
-from melrl.training.describe import PARSED_ARGUMENTS, describe
+from melrl.training.describe import describe
+from melrl.training.rebuild import MissingSecret, create
 from melrl.training.trainer import Trainer
 
 Configs = str | Path | Sequence[str | Path]
@@ -66,7 +69,7 @@ def to_arguments(config: Configs, overrides: Mapping[str, Any] | None, ckpt_path
 
 def as_typed(value: Any) -> str:
     """As on the command line."""
-    plain = value if isinstance(value, str) else describe(value)
+    plain = value if isinstance(value, str) else describe(value, reveal=True)
     return plain if isinstance(plain, str) else json.dumps(plain)
 
 
@@ -112,7 +115,7 @@ class CommandLine(LightningCLI):
         )
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
-        parser = Parser(**kwargs)
+        parser = Parser(**kwargs, parser_mode=values.MODE)
         parser.add_argument(*actions.CONFIG_FLAGS, action=actions.Config, help="A packaged config's name, or a path.")
         parser.add_argument(*actions.RENAMED_FLAGS, action=actions.Merge, default=SUPPRESS, help=SUPPRESS)
         parser.add_argument(actions.SPELL_OUT_FLAG, action=actions.SpellOut, default=SUPPRESS, help=SUPPRESS)
@@ -129,11 +132,15 @@ class CommandLine(LightningCLI):
                 parser.add_argument(f"--{section}.class_path", default=describe(kind), help="The chosen subclass.")
             parser.add_class_arguments(kind, section, fail_untyped=False)
         parser.add_class_arguments(Trainer, "trainer", skip={"seed"})
+        groups = [actions.OURS + key for key in parser.groups or () if key not in self._classes]
+        parser.add_argument(*groups, action=actions.Merge, default=SUPPRESS, help=SUPPRESS)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         given = parser.get_defaults()  # a subclass may have a default of its own, or no such argument
         defaults = [f"--{key}={spec}" for key, spec in _DEFAULT_CLASSES.items() if given.get(key, ...) is None]
-        self.config = config = parser.parse_args([*actions.renamed(defaults), *args])
+        self.config = config = parser.parse_args(
+            [*actions.renamed(defaults), *actions.with_our_flags(args, parser.groups or ())]
+        )
         require(0 <= config.seed_everything < 2**32, "seed_everything must be from 0 to 4294967295.")
         require(config.get("model.objective", ...) is not None, "model.objective cannot be null.")
         for section in self._classes:
@@ -155,14 +162,10 @@ class CommandLine(LightningCLI):
             if kind is Trainer and self._command == "plan":  # its devices need not be here
                 return SimpleNamespace(**kwargs)
             try:
-                instance = kind(*args, **kwargs, **({"seed": seed} if kind is Trainer else {}))
+                return create(kind, *args, **kwargs, **({"seed": seed} if kind is Trainer else {}))
             except Exception as error:
                 failures.append((kind, error))  # the parser would bury it in a list of the types that it tried
                 raise
-            # A user's class need not keep its arguments as attributes, and config.yaml must still hold them.
-            if not kind.__module__.startswith("melrl.") and hasattr(instance, "__dict__"):
-                vars(instance)[PARSED_ARGUMENTS] = kwargs
-            return instance
 
         try:
             built = self.parser.instantiate(self.config, instantiators=[(build, object, True)])
@@ -172,7 +175,19 @@ class CommandLine(LightningCLI):
         else:
             self.model, self.datamodule, self.trainer = built.model, built.data, built.trainer
             return
-        _raise_unburied(*failures[0])
+        kind, error = failures[0]
+        if isinstance(error, MissingSecret):
+            raise MelrlError(f"{error} {_how_to_give_secrets(self.config.as_dict())}") from error
+        _raise_unburied(kind, error)
+
+
+def _how_to_give_secrets(config: Mapping[str, Any]) -> str:
+    """No flag reaches into a list."""
+    lacking = {key: value for key, value in flatten(config).items() if holds_hidden(value)}
+    flags = [
+        f"a --config that sets {key}" if isinstance(value, list) else f"--{key}=..." for key, value in lacking.items()
+    ]
+    return f"Add {' and '.join(flags)}, or set the environment variable that the class reads."
 
 
 def _raise_unburied(kind: type, error: Exception) -> NoReturn:

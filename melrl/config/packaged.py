@@ -14,8 +14,8 @@ def packaged_configs() -> dict[str, Path]:
 
 
 def find_config(name: str) -> Path:
-    if Path(name).exists() and not Path(name).is_dir():
-        return Path(name)
+    if (path := Path(name).expanduser()).exists() and not path.is_dir():
+        return path
     packaged = packaged_configs()
     require(name in packaged, f"The config {name!r} is neither a file nor one of: {', '.join(packaged)}.")
     return packaged[name]

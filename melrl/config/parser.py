@@ -9,7 +9,9 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from melrl import objectives
-from melrl.config.actions import RENAMED_FLAGS, SPELL_OUT_FLAG
+from melrl.config.actions import OURS
+from melrl.config.values import as_typed_text
+from melrl.credentials import hide
 from melrl.errors import MelrlError
 
 # The two things that jsonargparse's exceptions hold only as text. Without a match, its own words are shown.
@@ -38,6 +40,9 @@ class SettingError(MelrlError, ValueError):
 class Parser(LightningArgumentParser):
     """jsonargparse also makes one of these for the arguments of each class that is chosen."""
 
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
+        return hide(super().format_help(*args, **kwargs))
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         key, inner = _KEY.search(message), SettingError.latest
         root: BaseException | None = ex
@@ -52,6 +57,12 @@ class Parser(LightningArgumentParser):
             mistake = SettingError(key[1] if key else "", _plain(str(root)))
         raise mistake from ex
 
+    def parse_object(self, settings: Any, *args: Any, **kwargs: Any) -> Any:
+        """A flag under a class arrives here already loaded, before the type of its setting was known."""
+        if isinstance(settings, Namespace):
+            settings = Namespace({name: as_typed_text(value) for name, value in vars(settings).items()})
+        return super().parse_object(settings, *args, **kwargs)
+
     def validate(self, namespace: Namespace, *args: Any, **kwargs: Any) -> None:
         try:
             super().validate(namespace, *args, **kwargs)
@@ -60,8 +71,7 @@ class Parser(LightningArgumentParser):
 
     def _unknown(self, keys: Iterable[str]) -> SettingError | None:
         known = [key.partition(".init_args.")[0].removesuffix(".class_path") for key in self.get_defaults().keys()]  # noqa: SIM118
-        no_settings = ("--print_config", SPELL_OUT_FLAG, *RENAMED_FLAGS)
-        for key in (key.rstrip("+") for key in keys if f"--{key}" not in no_settings):
+        for key in (key.rstrip("+") for key in keys if not f"--{key}".startswith(("--print_config", OURS))):
             if not any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in known):
                 close = [name for name in known if name.endswith(f".{key}")][:1]
                 close = close or difflib.get_close_matches(key, known, n=1, cutoff=0.7)

@@ -22,7 +22,7 @@ from melrl.policy.memory import naming_the_budget
 from melrl.policy.policy import Policy
 from melrl.records import Completion, Group, Problem, Tokens, Verdict
 from melrl.rewards import Reward
-from melrl.rewards.base import checked_grades, refusing_exit
+from melrl.rewards.base import checked_grades, naming_failures
 from melrl.sampling.base import Request, Sampler, Sampling
 from melrl.sampling.thinking import mark_open_thinking
 
@@ -131,7 +131,7 @@ class PolicyActor:
     def states_answer(self, text: str, answer: str, problem: Problem | None = None) -> bool:
         # One rank decides: a time-out on some ranks only would give them different plans.
         reward = self._task(problem).reward
-        ask = refusing_exit(f"{type(reward).__name__}.states_answer")(reward.states_answer)
+        ask = naming_failures(f"{type(reward).__name__}.states_answer")(reward.states_answer)
         return self.ranks.from_first(lambda: ask(text, answer))
 
     def phase(self, name: str) -> AbstractContextManager[None]:

@@ -87,9 +87,10 @@ class MicroBatch:
                     by_token = by_token * ratios.clamp(max=ratio_cap)
                     measured.append(Measured(RATIO_CLIPPED, (ratios > ratio_cap).sum(), sample.length))
                 losses.append(by_token.sum() * use.share)
-            if (sampled := uses[0].sample.sampler_logprobs) and item.temperature == sampled_at:
-                gap = self.old[at] - self.old[at].new_tensor(sampled)
-                measured.append(Measured(LOGPROB_GAP, gap.abs().sum(), len(sampled)))
+            sampled = next((use.sample for use in uses if len(use.sample.sampler_logprobs)), None)
+            if sampled and item.temperature == sampled_at:
+                gap = _unmasked(sampled, self.old[at] - self.old[at].new_tensor(sampled.sampler_logprobs))
+                measured.append(Measured(LOGPROB_GAP, gap.abs().sum(), len(gap)))
         return torch.stack(losses).sum(), measured
 
     def _logprobs(self, at: int, item: Continuation, use: Use, scores: Scores) -> LogProbs:

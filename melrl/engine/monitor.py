@@ -18,6 +18,7 @@ class Monitor:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._phases: list[str] = []
         self.stop_signal: int | None = None
+        self.failure: Exception | None = None  # one that ended a phase which leaves the weights alone
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -27,6 +28,9 @@ class Monitor:
         start = time.perf_counter()
         try:
             yield
+        except Exception as error:
+            self.failure = None if "update" in self._phases else error
+            raise
         finally:
             elapsed = time.perf_counter() - start
             self._seconds[self._phases.pop()] += elapsed

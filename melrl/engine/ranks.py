@@ -15,6 +15,7 @@ from melrl.errors import MelrlError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 BUCKET_ELEMENTS = 2**24
+_SHARED = "raised_on_every_rank"
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ class Ranks:
         distributed.broadcast_object_list(outcomes, src=0)
         return _result(outcomes[0])
 
+    def all_raised(self, error: BaseException) -> bool:
+        """Whether every rank raised this at the same point, so that they can still act together."""
+        return self.count == 1 or hasattr(error, _SHARED)
+
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
         """DDP's own all-reduce would hang on unequal numbers of micro-batches. FSDP has summed what it shards."""
         bucket: list[Tensor] = []
@@ -99,5 +104,6 @@ def _outcome(work: Callable[[], Any]) -> Any:
 
 def _result(outcome: Any) -> Any:
     if isinstance(outcome, Interrupted | MelrlError):
+        vars(outcome)[_SHARED] = True
         raise outcome
     return outcome

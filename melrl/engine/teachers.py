@@ -1,6 +1,7 @@
 """The weights behind each `Teacher`: moving averages of the policy, and other models."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,6 +29,7 @@ class Teachers:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.averages: Averages = {}
+        self.fingerprints: dict[str, str] = {}  # of the other models that have taught this run, by name
         self._models: dict[str, Policy] = {}
 
     def prepare(self, teachers: Iterable[Teacher]) -> None:
@@ -35,7 +37,8 @@ class Teachers:
             if teacher.model == "average" and _key(teacher) not in self.averages:
                 self.averages[_key(teacher)] = self._first_average()
             elif teacher.is_another_model and teacher.model not in self._models:
-                self._models[teacher.model] = self._load(teacher.model)
+                self._models[teacher.model] = self._load(os.path.expanduser(teacher.model))
+                self._require_unchanged(teacher.model, self._models[teacher.model].base_fingerprint)
 
     def require_readable(self, teacher: Teacher, item: Continuation) -> None:
         model = self._model_of(teacher)
@@ -68,12 +71,21 @@ class Teachers:
             for name, weight in self.policy.parameters.items():
                 sharding.local(average[name]).lerp_(sharding.local(weight), float(rate))
 
-    def restore(self, saved: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def restore(self, saved: Mapping[str, Mapping[str, Tensor]], fingerprints: Mapping[str, str]) -> None:
         """An average that was not saved starts from the policy as it is now."""
+        for name, fingerprint in fingerprints.items():
+            self._require_unchanged(name, fingerprint)
         for rate in {**self.averages, **saved}:
             self.prepare([Teacher("average", rate=float(rate))])
             for name, weight in saved.get(rate, self.policy.parameters).items():
                 sharding.copy_into(self.averages[rate][name], weight)
+
+    def _require_unchanged(self, name: str, fingerprint: str) -> None:
+        require(
+            self.fingerprints.setdefault(name, fingerprint) == fingerprint,
+            f"The teacher {name} has other weights than when it taught this run. Put the old ones back, or give the "
+            "new ones another path.",
+        )
 
     def _model_of(self, teacher: Teacher) -> Policy:
         return self._models.get(teacher.model, self.policy)

@@ -23,7 +23,7 @@ class DAPO(GRPO):
         clip_high: The ratio is clipped above at 1 + clip_high.
         overlong_share: Over this last share of the length cap, a penalty grows from 0 to `overlong_penalty`.
         overlong_penalty: The paper takes 1 from rewards of -1 and 1, which is 0.5 on our rewards of 0 and 1.
-        max_refills: The most further batches of problems that a step rolls out to find mixed groups.
+        max_refills: The most further batches of problems that a step rolls out to find groups whose rewards differ.
     """
 
     clip_high: float = 0.28

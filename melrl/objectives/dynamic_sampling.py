@@ -9,17 +9,17 @@ from melrl.records import Group
 
 
 def refill(groups: Sequence[Group], actor: Actor, max_refills: int) -> list[Group]:
-    """As many mixed groups as the batch had groups, or those that were found when the refills ran out."""
-    mixed = [group for group in groups if group.mixed]
+    """As many varied groups as the batch had groups, or those that were found when the refills ran out."""
+    varied = [group for group in groups if group.varied]
     with actor.phase("refill"):
         for _ in range(max_refills):
-            if len(mixed) < len(groups):
-                mixed += [group for group in actor.attempt(actor.draw(len(groups))) if group.mixed]
-    return mixed[: len(groups)]
+            if len(varied) < len(groups):
+                varied += [group for group in actor.attempt(actor.draw(len(groups))) if group.varied]
+    return varied[: len(groups)]
 
 
 class DynamicSampling(Objective):
-    """Replaces groups that are all right or all wrong with mixed groups of new problems.
+    """Replaces groups whose deciding rewards are all equal with groups of new problems where they differ.
 
     Args:
         base: The objective that learns from the refilled batch. By default, GRPO.

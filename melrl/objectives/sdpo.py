@@ -10,7 +10,7 @@ from melrl.objectives.mel.prompts import require_slots
 from melrl.objectives.teacher import Teacher
 from melrl.objectives.terms import Sample, Term
 from melrl.prompt_format import fill
-from melrl.records import Completion, Group
+from melrl.records import Group
 
 DEMONSTRATION = """\
 Here is one right answer to the problem below:
@@ -60,8 +60,7 @@ class SDPO(Objective):
     def _sample(self, index: int, group: Group, actor: Actor) -> Sample:
         """With the first other right rollout that leaves it room in the context. With none, it has no weight."""
         own = group.completions[index]
-        others: list[Completion] = [each for at, each in enumerate(group.completions) if each.correct and at != index]
-        for other in others:
+        for other in (each for at, each in enumerate(group.completions) if each.correct and at != index):
             message = fill(self.prompt, solution=other.text, prompt=actor.prompt(group.problem))
             context = actor.encode(message, group.problem)
             if actor.fits(context, len(own.tokens)):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from melrl.policy.settings import Dtype, Lora, Quantization
 # peft imports bitsandbytes for every adapter, which then misses an inference kernel that melrl never uses.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
+_NO_CODE: dict[str, Any] = {"trust_remote_code": False}  # left unset, transformers asks whether to run it
 _ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
 
 
@@ -47,6 +48,8 @@ def _loading(what: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
+        if "trust_remote_code" in str(error):
+            raise MelrlError(f"Cannot load {what}: it needs code of its own, which melrl never runs.") from error
         raise MelrlError(f"Cannot load {what}. Check the hub name or the folder. ({cause})") from error
 
 
@@ -63,18 +66,18 @@ def without_progress_bars() -> Iterator[None]:
 def load_tokenizer(name: str) -> Any:
     load_config(name)  # names a missing model more clearly than the tokenizer does
     with _loading(f"the model {name!r}"):
-        return AutoTokenizer.from_pretrained(name)
+        return AutoTokenizer.from_pretrained(name, **_NO_CODE)
 
 
 def load_config(name: str) -> Any:
     with _loading(f"the model {name!r}"):
-        return AutoConfig.from_pretrained(name)
+        return AutoConfig.from_pretrained(name, **_NO_CODE)
 
 
 def load_outline(name: str, dtype: torch.dtype) -> Any:
     """The model from its config alone: it has buffers, and its weights have only shapes."""
     with _loading(f"the model {name!r}"), init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(load_config(name), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(load_config(name), dtype=dtype, **_NO_CODE)
     model.tie_weights()
     return model
 
@@ -86,7 +89,7 @@ def load_stored(name: str, dtype: torch.dtype) -> Any:
         f"{name} is stored quantised, so it can be neither sharded nor trained in full. Choose an unquantised model.",
     )
     with _loading(f"the model {name!r}"), without_progress_bars():
-        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype="auto", **_NO_CODE)
     if model.dtype != dtype:  # a constant, such as Gemma's embedding scale, was rounded to the files' dtype
         saved = model.state_dict().keys()
         for key, buffer in load_outline(name, dtype).named_buffers():
@@ -109,7 +112,7 @@ def posing_as(model: Any, dtype: torch.dtype | None) -> Iterator[None]:
 
 
 def load_base(name: str, dtype: torch.dtype, quantization: Quantization | None, device: torch.device) -> Any:
-    options: dict[str, Any] = {}
+    options = dict(_NO_CODE)
     if quantization == "4bit":
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
@@ -125,10 +128,10 @@ def load_base(name: str, dtype: torch.dtype, quantization: Quantization | None, 
     return model
 
 
-def fingerprint(base: Any) -> str:
-    """Tells base models apart by a sample of each weight, whatever their path and float type."""
+def fingerprint(weights: Iterable[tuple[str, Any]]) -> str:
+    """Tells models apart by a sample of each weight, whatever their path and float type."""
     digest = hashlib.sha256()
-    for name, weight in sorted(base.named_parameters()):
+    for name, weight in sorted(weights):
         digest.update(name.encode())
         # Quantised bytes differ between devices, and their scales do not.
         scales = weight.quant_state.absmax if hasattr(weight, "quant_state") else getattr(weight, "SCB", None)
@@ -180,7 +183,7 @@ def _default_targets(base: Any) -> tuple[list[str], list[str]]:
 
 def add_existing_adapter(base: Any, adapter: str) -> Any:
     with _loading(f"the adapter {adapter!r}"):
-        config = PeftConfig.from_pretrained(adapter)
+        config = _without_imports(PeftConfig.from_pretrained(adapter))
         require(isinstance(config, LoraConfig), f"{adapter} is a {config.peft_type} adapter, and melrl trains LoRA.")
         misfit = f"The adapter {adapter} does not fit this model. It was made for {config.base_model_name_or_path}."
         try:
@@ -196,14 +199,20 @@ def add_existing_adapter(base: Any, adapter: str) -> Any:
 
 def add_outline_of_adapter(outline: Any, lora: Lora, adapter: str | None) -> None:
     with _loading(f"the adapter {adapter!r}"):
-        config = None if adapter is None else PeftConfig.from_pretrained(adapter)
+        config = None if adapter is None else _without_imports(PeftConfig.from_pretrained(adapter))
     with init_empty_weights():
         add_new_adapter(outline, lora, seed=0) if config is None else get_peft_model(outline, config)
 
 
 def add_described_adapter(base: Any, description: dict[str, Any]) -> Any:
     """An adapter of the shape that `describe_adapter` gave, whose weights the caller then fills in."""
-    return get_peft_model(base, LoraConfig.from_peft_type(**description))
+    return get_peft_model(base, _without_imports(LoraConfig.from_peft_type(**description)))
+
+
+def _without_imports(config: Any) -> Any:
+    """For an adapter with a `megatron_config`, peft imports whatever module its `megatron_core` names."""
+    require(not getattr(config, "megatron_config", None), "The adapter is for Megatron's layers, which melrl has not.")
+    return config
 
 
 def describe_adapter(model: Any) -> dict[str, Any]:

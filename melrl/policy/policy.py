@@ -68,7 +68,7 @@ class Policy(ABC):
         tokenizer = loading.load_tokenizer(settings.name)
         with naming_the_budget("loading the model", "`melrl plan` shows what it needs, and which setting to change"):
             self.base = base = self._load_base()
-            self.base_fingerprint = loading.fingerprint(base)
+            self.base_fingerprint = loading.fingerprint(base.named_parameters())
             self.prompter = Prompter(tokenizer, settings.prompt, base.config, base.generation_config)
             self.context_length: int = getattr(base.config.get_text_config(), "max_position_embeddings", None) or 2**31
             self.model = self._make_trainable(base, seed, state).eval()
@@ -156,6 +156,11 @@ class Policy(ABC):
     @abstractmethod
     def reference_logprobs(self, batch: Sequence[Continuation], read: Readout | None = None) -> list[Tensor]:
         """Under the policy that training started from."""
+
+    @property
+    def adapter_fingerprint(self) -> str:
+        """Of the adapter that training started from, if any."""
+        return ""
 
     def checksum(self) -> list[int]:
         """Changes with the weights, whoever changes them."""

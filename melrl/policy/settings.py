@@ -46,6 +46,14 @@ def check_combination(lora: Lora | None, adapter: str | None, quantization: Quan
     )
 
 
+def check_sampler(quantization: Quantization | None, remote: bool) -> None:
+    require(
+        not (remote and quantization),
+        f"With model.quantization={quantization}, vLLM would sample from the unquantised model, which is another "
+        "policy than the one that is trained. Set --model.sampler=null, or leave model.quantization out of a new run.",
+    )
+
+
 @dataclass(frozen=True)
 class Compute:
     """Memory budgets. They change speed and peak memory, and results only by rounding.

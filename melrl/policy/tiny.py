@@ -36,6 +36,7 @@ def write_tiny_model(
         seed: Decides the weights.
         **config: Overrides for the model's config.
     """
+    folder = Path(folder).expanduser()
     vocabulary = {token: index for index, token in enumerate(["<unk>", "<s>", "</s>", "<turn>", *characters])}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")

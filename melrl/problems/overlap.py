@@ -3,12 +3,14 @@
 import re
 import unicodedata
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 from os.path import commonprefix
 
 from melrl.problems.problem_set import ProblemSet
+from melrl.records import Problem
 
 LONG = 40  # bytes of wording. A shorter question counts only where it stands as a sentence of its own
 MANY = 10  # with this many questions, text that all of them share is an instruction and not a story
@@ -34,10 +36,13 @@ _CUTS = (re.compile(r"[^A-Za-z\d]"), re.compile(r"[.?!:\n。？：]"))
 
 
 class _Corpus:
-    """The wording of every question of a set, as one text."""
+    """The wording of every prompt of a set, as one text. Each message to the model is an entry of its own."""
 
     def __init__(self, problems: ProblemSet) -> None:
-        self.problems, self.wordings = tuple(problems), [_wording(problem.question) for problem in problems]
+        entries = [(problem.id, text) for problem in problems for text in _messages(problem, "system", "tool")]
+        self.ids, self.texts = [each for each, _ in entries], [text for _, text in entries]
+        self.wordings = [*map(_wording, self.texts)]
+        self.follow_ups = Counter(text for problem in problems for text in set(_messages(problem)[1:]))
         self.text = b"\n".join(self.wordings)
         self.starts = [0, *accumulate(len(wording) + 1 for wording in self.wordings)]
 
@@ -49,14 +54,14 @@ def find_overlap(train: ProblemSet, validation: ProblemSet) -> list[str]:
     if not train._corpus:
         train._corpus.append(_Corpus(train))
     (corpus,) = train._corpus
-    questions = [problem.question for problem in validation]
+    questions = _questions(validation, corpus.follow_ups)
     whole, cores = set(map(_wording, questions)), set(map(_wording, _without_shared_text(questions)))
     long_cores = {core for core in cores if len(core) >= LONG and len(questions) >= MANY}
     equal, sought = (whole | cores) - {b""}, list((whole | long_cores) - {b""})
     found = {index for index, wording in enumerate(corpus.wordings) if wording in equal}
     if b"" in whole:  # a question of symbols alone must match as it is
         as_written = set(questions)
-        found.update(index for index, problem in enumerate(corpus.problems) if problem.question in as_written)
+        found.update(index for index, text in enumerate(corpus.texts) if text in as_written)
     if sought:
         # One pass over all the training text, in time that does not depend on the number of questions sought.
         search = BytesAhoCorasick(sought, implementation=Implementation.DFA if sum(map(len, sought)) < SMALL else None)
@@ -64,9 +69,24 @@ def find_overlap(train: ProblemSet, validation: ProblemSet) -> list[str]:
         for _, start, end in search.find_matches_as_indexes(corpus.text, overlapping=True):
             if (index := bisect_right(corpus.starts, start) - 1) not in found:
                 spans.setdefault(index, []).append((start - corpus.starts[index], end - corpus.starts[index]))
-        found.update(index for index in spans if _any_stands_apart(corpus.problems[index].question, spans[index]))
-    ids = {corpus.problems[index].id for index in found}
+        found.update(index for index in spans if _any_stands_apart(corpus.texts[index], spans[index]))
+    ids = {corpus.ids[index] for index in found}
     return [problem.id for problem in train if problem.id in ids] if ids else []
+
+
+def _messages(problem: Problem, *other_roles: str) -> list[str]:
+    turns = problem.verbatim.messages if problem.verbatim else ()
+    return [turn["content"] for turn in turns if turn["role"] in ("user", *other_roles)] or [problem.question]
+
+
+def _questions(benchmark: ProblemSet, follow_ups: Counter[str]) -> list[str]:
+    """The user's turns, but for examples that most of its chats share, and follow-ups such as "Are you sure?"."""
+    chats = [list(dict.fromkeys(_messages(problem))) for problem in benchmark]
+    counts, questions = Counter(text for chat in chats for text in chat), []
+    for chat in chats:
+        first, *later = [text for text in chat if counts[text] <= max(1, len(chats) / 2)] or chat
+        questions += [first, *(text for text in later if counts[text] == 1 and follow_ups[text] <= 1)]
+    return questions
 
 
 def _wording(question: str) -> bytes:

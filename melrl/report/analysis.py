@@ -13,7 +13,7 @@ from melrl.errors import require
 from melrl.report import statistics
 from melrl.report.methods import UNTRAINED, Method, find_methods, select, starting_points, weights
 from melrl.report.rates import pooled
-from melrl.report.scores import AVERAGE, REWARD, Point, Primary, Trial, shared_benchmarks
+from melrl.report.scores import AVERAGE, REWARD, Point, Primary, Trial, shared_benchmarks, unidentified
 from melrl.runs import Run
 from melrl.runs.defaults import known_defaults
 
@@ -65,6 +65,11 @@ class Analysis:
         for method in (one for one in self.methods if self.over_curve):
             require(method.trained, f"{method.trials[0]} only scores a model, so it has no curve to average over.")
             self.reported[method] = self.reported[method].over_curve(None if method.budgeted else self._shared_steps())
+        if unknown := unidentified(trials):
+            self.notes.append(
+                f"Nothing shows whether {', '.join(unknown)} is the same in these runs, so those that have it get no "
+                "verdict. Give a function, or a class that keeps its arguments as attributes, only plain values."
+            )
         self._check_budgets()
         self._note_unpaired()
         for note in self.notes:
@@ -155,14 +160,16 @@ class Analysis:
         rows: list[dict[str, Any]] = []
         for method, other in self.pairs() + gains:
             ours, theirs = self.reported[method], self.reported[other]
+            unknown = ", ".join(unidentified([*method.trials, *other.trials]))
             for benchmark, parts in self.benchmarks.items():
                 for metric in self.metrics:
                     found = self.contrast(method, other, benchmark, metric).difference()
                     finishing = sum(_from_finishing(ours, theirs, part, metric) for part in parts) / len(parts)
                     where = {"method": method.name, "against": other.name, "benchmark": benchmark, "metric": metric}
-                    rows.append(where | asdict(found) | {"verdict": found.verdict, "from_finishing": finishing})
+                    verdict = {"verdict": "cannot tell" if unknown else found.verdict, "unidentified": unknown}
+                    rows.append(where | asdict(found) | verdict | {"from_finishing": finishing})
         return pd.DataFrame(
-            rows, columns=[*DIFFERENCE_COLUMNS, "seed_variance_known", "from_finishing", "seeds_paired"]
+            rows, columns=[*DIFFERENCE_COLUMNS, "seed_variance_known", "from_finishing", "seeds_paired", "unidentified"]
         )
 
     def contrast(self, method: Method, other: Method, benchmark: str, metric: str) -> statistics.Contrast:

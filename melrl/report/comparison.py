@@ -51,7 +51,7 @@ def compare(
     """
     require(detect is None or 0 < detect < math.inf, f"The difference to detect must be positive, not {detect}.")
     runs = [runs] if isinstance(runs, Run | str | Path) else list(runs)
-    runs = [run for run in runs if isinstance(run, Run) or not _is_beside_runs(Path(run))]  # as `study/*` includes
+    runs = [run for run in runs if isinstance(run, Run) or not _is_beside_runs(Path(run).expanduser())]
     require(bool(runs), "There are no runs to compare. Give one or more run folders.")
     opened = [run if isinstance(run, Run) else Run(run) for run in runs]
     comparison = Comparison(Analysis(opened, names or {}, baseline, primary, step, pair_seeds), detect)
@@ -61,7 +61,7 @@ def compare(
 
 
 def _is_beside_runs(folder: Path) -> bool:
-    """A study's report or sweep, or one of its jobs that has not begun."""
+    """A study's report or sweep, or one of its jobs that has not begun, which `study/*` includes."""
     return any(
         (folder / name).is_file() for name in ("report.html", sweep.TABLE, layout.JOB_LOG)
     ) and not layout.is_run(folder)
@@ -108,7 +108,7 @@ class Comparison:
 
     def save(self, out: str | Path, *, x: str = "step") -> None:
         """Write the charts, the tables, `report.html` and `summary.json`."""
-        analysis, out = self._analysis, Path(out)
+        analysis, out = self._analysis, Path(out).expanduser()
         files: dict[str, bytes] = {}
         sections = {}
 

@@ -9,6 +9,7 @@ from typing import Any
 from melrl.errors import require
 from melrl.report.scores import Point, Trial, differing, flatten, shown
 from melrl.runs.changes import INCIDENTAL, schedule_end
+from melrl.runs.fingerprints import conflict
 
 UNTRAINED = "Untrained"
 OBJECTIVE, BUDGET, CHECKPOINT = "model.objective", "trainer.max_generated_tokens", "ckpt_path"
@@ -16,7 +17,7 @@ CHANGED = "changed after step"
 TRAINING_SET = "data.train_fingerprint"
 MARKS = {BUDGET: "token budget", CHECKPOINT: "checkpoint"}
 LONGEST_VALUE = 32
-WEIGHTS = ("model.name", "model.adapter", "model.quantization", "model.dtype")
+WEIGHTS = ("model.name", "model.name_hash", "model.adapter", "model.adapter_hash", "model.quantization", "model.dtype")
 
 
 @dataclass(eq=False)
@@ -70,7 +71,7 @@ class Method:
 def find_methods(trials: Sequence[Trial], names: Mapping[str, str], notes: list[str]) -> list[Method]:
     any_trained = any(trial.trained for trial in trials)
     # Seeds may have budgets, or best checkpoints, of their own. Only when one seed has several do they tell arms apart.
-    plain = [(_settings(trial), trial) for trial in trials]
+    plain = _with_contents([(_settings(trial), trial) for trial in trials])
     methods: list[Method] = []
     for settings, trial in plain:
         if any_trained and _is_untrained(trial):
@@ -97,8 +98,9 @@ def find_methods(trials: Sequence[Trial], names: Mapping[str, str], notes: list[
 def starting_points(methods: Sequence[Method]) -> list[Method]:
     """Step 0 of the trained runs, as one method for each model that they started from."""
     starts: list[Method] = []
-    for trial in (trial for method in methods if method.trained for trial in method.trials if 0 in trial.steps):
-        model = weights(flatten(trial.config))
+    begun = ((method, trial) for method in methods if method.trained for trial in method.trials if 0 in trial.steps)
+    for method, trial in begun:
+        model = weights(method.settings)
         start = next((one for one in starts if one.settings == model), None)
         if start is None:
             starts.append(start := Method(model))
@@ -131,6 +133,20 @@ def _settings(trial: Trial) -> dict[str, Any]:
         {"trainer.max_steps": schedule_end(trial.config), CHANGED: ", ".join(map(str, trial.changes)) or None}
     )
     return settings | ({BUDGET: True} if trial.budget is not None else {})
+
+
+def _with_contents(plain: list[tuple[dict[str, Any], Trial]]) -> list[tuple[dict[str, Any], Trial]]:
+    """Where one name has stood for different things, their fingerprints become settings."""
+    for settings, trial in plain:
+        for key, fingerprint in trial.fingerprints.items():
+            name = TRAINING_SET if key.startswith("data.train.") else key
+            namesakes = [
+                other.fingerprints.get(key) for theirs, other in plain if theirs.get(name) == settings.get(name)
+            ]
+            counts = not INCIDENTAL.match(key) and (trial.trained or key in WEIGHTS)
+            if counts and conflict(namesakes):
+                settings[f"{key}_hash"] = fingerprint
+    return plain
 
 
 def _one_for_each_seed(trials: list[Trial], notes: list[str]) -> list[Trial]:
@@ -202,7 +218,9 @@ def _rename(methods: Sequence[Method], names: Mapping[str, str]) -> list[Method]
 def select(methods: Sequence[Method], key: str | Path) -> Method:
     """The method with this name, or the one that holds this run folder."""
     found = [one for one in methods if one.name == key] or [
-        one for one in methods if any(trial.run.path.resolve() == Path(key).resolve() for trial in one.trials)
+        one
+        for one in methods
+        if any(trial.run.path.resolve() == Path(key).expanduser().resolve() for trial in one.trials)
     ]
     choices = ", ".join(repr(method.name) for method in methods)
     require(bool(found), f"No method is called {str(key)!r}. Give one of {choices}, or a run's folder.")

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from melrl.credentials import without_secrets
 from melrl.errors import require
 from melrl.runs import Run
 from melrl.runs.changes import INCIDENTAL, scored_otherwise_until, training_changes
 from melrl.runs.defaults import Defaults, with_defaults
+from melrl.runs.fingerprints import IN_PYTHON, NAMELESS, UNKNOWN, conflict, fingerprints, python_of
 
 AVERAGE = "Average"
 REWARD = "reward"  # the one score that is no share
 UNSET = "unset"
 CURVE = ":curve"
+_SETS = ("data.train", "data.validation")
 
 
 class Trial:
@@ -24,7 +27,8 @@ class Trial:
 
     def __init__(self, run: Run, defaults: Defaults) -> None:
         self.run = run
-        self.config, self.info = with_defaults(run.config, defaults), run.info
+        self.config, self.info = without_secrets(with_defaults(run.config, defaults)), run.info
+        self.fingerprints = fingerprints(self.info)
         asked = with_defaults(self.info.get("evaluation") or {}, defaults, "data.evaluation")
         self._evaluation = asked | {"prompt": with_defaults(asked.get("prompt"), defaults, "data.prompt")}
         self.seed = self.config.get("seed_everything")
@@ -54,6 +58,19 @@ class Trial:
     def evaluation(self, by_reward: bool) -> dict[str, Any]:
         return scoring(self._evaluation, by_reward)
 
+    def graders(self, benchmarks: Sequence[str], by_reward: bool) -> dict[str, str]:
+        """The fingerprints of the code and the columns that its scores on these benchmarks come from."""
+        reward, _ = _deciding(self._evaluation.get("reward") or {}, by_reward)
+        starts = {f"data.{reward}.": "data.reward."} | {
+            key: key for key in map("data.validation.{}.".format, benchmarks)
+        }
+        return {
+            f"{key}.".replace(start, name, 1).rstrip("."): each
+            for start, name in starts.items()
+            for key, each in self.fingerprints.items()
+            if f"{key}.".startswith(start)
+        }
+
     def scores(self, step: int, benchmark: str) -> pd.DataFrame:
         """One row a problem, in the order of their ids."""
         if step not in self._scores:
@@ -66,11 +83,33 @@ class Trial:
 
 def scoring(evaluation: Mapping[str, Any], by_reward: bool) -> dict[str, Any]:
     """What scores depend on. Rewards that do not decide what is correct matter only to the reward itself."""
-    reward = evaluation.get("reward") or {}
-    while not by_reward and reward.get("class_path") == "melrl.rewards.WeightedReward":
-        reward = reward["init_args"]["rewards"][reward["init_args"]["correct_by"]]
-    flat = flatten({**evaluation, "reward": reward})
+    _, reward = _deciding(evaluation.get("reward") or {}, by_reward)
+    flat = flatten(without_secrets({**evaluation, "reward": reward}))
     return {key: value for key, value in flat.items() if not INCIDENTAL.match(f"data.{key}")}
+
+
+def _deciding(reward: Mapping[str, Any], by_reward: bool, key: str = "reward") -> tuple[str, Mapping[str, Any]]:
+    """The reward that scores come from, with its dotted key."""
+    if by_reward or reward.get("class_path") != "melrl.rewards.WeightedReward":
+        return key, reward
+    name = reward["init_args"]["correct_by"]
+    return _deciding(reward["init_args"]["rewards"][name], by_reward, f"{key}.rewards.{name}")
+
+
+def unidentified(trials: Sequence[Trial]) -> list[str]:
+    """The settings of which nothing can show whether they are the same in these runs."""
+    if len(set(trials)) == 1:
+        return []
+    found = {key for trial in trials for key, each in trial.fingerprints.items() if each == UNKNOWN}
+    # A name proves nothing of these, so they need fingerprints that compare.
+    pythons = {python_of(each) for trial in trials for each in trial.fingerprints.values() if each} - {""}
+    for trial in (trial for trial in trials if len(pythons) > 1 or "fingerprints" not in trial.info):
+        for key, value in flatten({name: trial.config.get(name) for name in ("model", "data")}).items():
+            # Rows in memory have a fingerprint of their own.
+            items = value if isinstance(value, list) else [value]
+            if any(NAMELESS.search(str(each)) for each in items if not (key in _SETS and each == IN_PYTHON)):
+                found.add(key)
+    return sorted(found)
 
 
 def _by_problem(completions: pd.DataFrame) -> pd.DataFrame:
@@ -161,6 +200,8 @@ def shared_benchmarks(trials: Sequence[Trial], notes: list[str], by_reward: bool
         changes = [
             f"{key} is {' against '.join(repr(one.get(key, UNSET)) for one in settings)}" for key in differing(settings)
         ]
+        graders = [one.graders(shared, by_reward) for one in trials[: trials.index(trial) + 1]]
+        changes += [f"{key} has other contents" for key in graders[-1] if conflict(one.get(key) for one in graders)]
         require(not changes, f"{refusal}: their validation settings differ ({'; '.join(changes)}). {advice}")
         for name in shared:
             sets = [one.benchmarks[name] for one in (first, trial)]

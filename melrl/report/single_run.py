@@ -36,7 +36,7 @@ def plot_run(run: Run | str | Path, out: str | Path | None = None) -> Figure:
     if not benchmarks and not training:
         drawing.label(grid[0], "Nothing is logged yet", drawing.STEP_LABEL, "")
     if out is not None:
-        drawing.write(Path(out) / "curves.png", chart.render("png", dpi=110))
+        drawing.write(Path(out).expanduser() / "curves.png", chart.render("png", dpi=110))
     return chart
 
 

@@ -66,6 +66,8 @@ def differences_as_text(differences: pd.DataFrame) -> pd.DataFrame:
 
 def verdict_in_words(row: Any, token_ratio: float, sizes: pd.DataFrame | None, over_curve: bool) -> str:
     """One row of the differences, as a paragraph. `token_ratio` is the method's tokens over the other side's."""
+    if row.unidentified:
+        return f"No verdict on {row.method} against {row.against}: {row.unidentified} may differ between their runs."
     if row.verdict == "cannot tell":
         claim = f"Cannot tell whether {row.method} is better or worse than {row.against}"
     else:

@@ -7,6 +7,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Real
 
 from melrl.errors import MelrlError, Stopped, require
@@ -41,24 +42,27 @@ def has_words(text: str, words: str) -> bool:
 
 
 @contextmanager
-def refusing_exit(source: str) -> Iterator[None]:
-    """A reward that runs a model's program may meet its `exit()`, which must not pass for the run's own end."""
+def naming_failures(source: str) -> Iterator[None]:
+    """Turn a reward's exception into one that every rank can hear of, so that they save the run together.
+
+    That includes the `exit()` of a model's program, which must not pass for the run's own end.
+    """
     try:
         yield
-    except Stopped:
+    except (Stopped, MelrlError):
         raise
-    except SystemExit as error:
+    except (Exception, SystemExit) as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise MelrlError(
-            f"{source} raised SystemExit({error.code!r}) ({place.filename}, line {place.lineno}). A reward must score "
-            "any text: catch it, or run such code in a process of its own."
+            f"{source} raised {error!r} ({place.filename}, line {place.lineno}). A reward must score any text: "
+            "catch it, or run such code in a process of its own."
         ) from error
 
 
 def checked_grades(reward: Reward, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
     """Call `reward.grade`, and stop unless it gives one finite verdict a completion."""
     name = f"{type(reward).__name__}.grade"
-    with refusing_exit(name):
+    with naming_failures(name):
         verdicts = reward.grade(problems, completions)
         if inspect.isawaitable(pending := verdicts):
             (verdicts,) = wait_for_all([lambda: pending])
@@ -82,7 +86,7 @@ def checked_verdict(verdict: object, source: str, problem: Problem) -> Verdict:
         way_out = "Its parts must map names to finite numbers."
     else:
         parts = {str(name): float(value) for name, value in verdict.parts.items()}
-        return Verdict(Status(verdict.status), float(verdict.reward), parts)
+        return replace(verdict, status=Status(verdict.status), reward=float(verdict.reward), parts=parts)
     raise MelrlError(f"{source} returned {verdict!r:.200} for problem {problem.id}. {way_out}")
 
 

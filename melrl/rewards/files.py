@@ -24,7 +24,7 @@ def grade_file(path: str | Path, reward: Reward | None = None, opened_think: boo
         reward: What grades it; `MathReward()` by default. It is closed afterwards.
         opened_think: Whether the prompts ended inside a `<think>`, as a reasoning model's template may have it.
     """
-    rows = list(_rows(Path(path)))
+    rows = list(_rows(Path(path).expanduser()))
     require(bool(rows), f'{path} is empty. Give JSON lines such as {{"gold": "4", "response": "..."}}.')
     reward = reward or MathReward()
     completions = [replace(completion, opened_think=opened_think) for _, completion in rows]

@@ -5,6 +5,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,8 +24,8 @@ class FunctionReward(Reward):
     Args:
         function: Called as `function(problem, text)`. It returns a number, a bool or a `Verdict`.
         instruction: The sentence appended to each question.
-        require_finished: Score 0, with no call, for a completion that the length cap cut off, or that never closes the
-            `<think>` which its prompt opened.
+        require_finished: A completion that the length cap cut off, or that never closes the `<think>` which its prompt
+            opened, is not right and scores at most 0. A penalty still applies to it.
         threshold: A completion is right when its score reaches this.
         batched: Call it once for many completions, as `function(problems, texts)`. It returns a score for each.
         concurrency: The most calls of an async function that a rank has in progress. By default 16.
@@ -52,21 +53,20 @@ class FunctionReward(Reward):
             require(not batched, f"{self._source} is batched, so its concurrency has no effect.")
 
     def grade(self, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
-        pairs = zip(problems, completions, strict=True)
-        asked = {at: (problem, each.text) for at, (problem, each) in enumerate(pairs) if self._is_scored(each)}
-        verdicts = [Verdict(Status.NO_ANSWER, 0.0)] * len(completions)
-        if asked:
-            values = self._score_batch([*asked.values()]) if self.batched else self._call_with_each([*asked.values()])
-            for at, value in zip(asked, values, strict=True):
-                verdicts[at] = self._verdict(value, problems[at])
-        return verdicts
+        asked = [(problem, each.text) for problem, each in zip(problems, completions, strict=True)]
+        values = self._score_batch(asked) if self.batched and asked else self._call_with_each(asked)
+        verdicts = map(self._verdict, values, problems)
+        return [
+            replace(verdict, status=Status.NO_ANSWER, reward=min(verdict.reward, 0.0))
+            if self.require_finished and not completion.is_whole
+            else verdict
+            for verdict, completion in zip(verdicts, completions, strict=True)
+        ]
 
     @property
     def _source(self) -> str:
-        return f"The reward function {getattr(self.function, '__name__', self.function)}"
-
-    def _is_scored(self, completion: Completion) -> bool:
-        return not self.require_finished or (completion.finished and not completion.is_draft)
+        function = getattr(self.function, "func", self.function)  # a partial's repr would show its arguments
+        return f"The reward function {getattr(function, '__name__', type(function).__name__)}"
 
     def _score_batch(self, asked: list[tuple[Problem, str]]) -> list[Any]:
         (values,) = self._call_with_each([tuple(map(list, zip(*asked, strict=True)))])
@@ -85,7 +85,7 @@ class FunctionReward(Reward):
             for call in calls:
                 with self._naming_the_call(*call):
                     values.append(self.function(*call))
-            if not any(map(inspect.isawaitable, values)):
+            if values and not any(map(inspect.isawaitable, values)):
                 require(self.concurrency is None, f"{self._source} is not async, so its concurrency has no effect.")
                 return values
             jobs = [partial(self._await, value, *call) for value, call in zip(values, calls, strict=True)]

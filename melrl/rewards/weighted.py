@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -50,7 +51,7 @@ class WeightedReward(Reward):
         self.instruction = "\n".join(filter(None, dict.fromkeys(instructions)))
 
     def grade(self, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
-        graded = [checked_grades(reward, problems, completions) for reward in self.rewards.values()]
+        graded = [self._grade_by(name, problems, completions) for name in self.rewards]
         return [self._sum(dict(zip(self.rewards, verdicts, strict=True))) for verdicts in zip(*graded, strict=True)]
 
     def close(self) -> None:
@@ -61,9 +62,22 @@ class WeightedReward(Reward):
     def states_answer(self, text: str, answer: str) -> bool:
         return self.rewards[self.correct_by].states_answer(text, answer)
 
+    def _grade_by(self, name: str, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
+        """Under a negative weight a score is a penalty, which an unfinished completion pays as if it had finished."""
+        verdicts = checked_grades(self.rewards[name], problems, completions)
+        rows = [row for row, each in enumerate(completions) if not each.is_whole]
+        if rows and self.weights[name] < 0:
+            as_finished = [replace(completions[row], finished=True, opened_think=False) for row in rows]
+            penalties = checked_grades(self.rewards[name], [problems[row] for row in rows], as_finished)
+            for row, penalty in zip(rows, penalties, strict=True):
+                verdicts[row] = replace(verdicts[row], reward=max(verdicts[row].reward, penalty.reward))
+        return verdicts
+
     def _sum(self, verdicts: Mapping[str, Verdict]) -> Verdict:
         parts = {name: verdict.reward for name, verdict in verdicts.items()}
         # Exactly rounded, so that the order of the rewards changes nothing.
         total = math.fsum(self.weights[name] * value for name, value in parts.items())
         inner = {f"{name}/{part}": value for name, one in verdicts.items() for part, value in one.parts.items()}
-        return Verdict(verdicts[self.correct_by].status, total, parts | inner)
+        decider = verdicts[self.correct_by]
+        deciding = decider.reward if decider.deciding_reward is None else decider.deciding_reward
+        return Verdict(decider.status, total, parts | inner, deciding)

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from melrl.credentials import without_secrets
 from melrl.runs.defaults import Defaults, with_defaults
 
+UNKNOWN_HISTORY = "branched from a checkpoint of unknown history"
 _REWARD_PLUMBING = r"(\.rewards\.[\w-]+)*\.(workers|memory_mb|concurrency)$"
 # These change how a run is computed or watched, not what it learns.
 INCIDENTAL = re.compile(
@@ -15,10 +17,12 @@ INCIDENTAL = re.compile(
 # A file or folder may move, so the model and the problems are told by their fingerprints, and the dtype by what it was.
 _TRAINING = re.compile(
     r"seed_everything|dtype|schedule\.|problems\.train\.fingerprint|model\.(?!name$|dtype$)|data\.(?!train(\.|$))"
+    rf"|contents\.(?!data\.validation\.)|{UNKNOWN_HISTORY}"
 )
 _SCORING = re.compile(
     r"evaluation\.max_new_tokens|data\.evaluation\.(samples|temperature|top_p|top_k)|data\.prompt"
     rf"|data\.reward(?!{_REWARD_PLUMBING})|problems\.validation\.(?!.*\.(name|problems)$)"
+    r"|contents\.data\.(reward|validation\.)"
 )
 
 
@@ -32,7 +36,7 @@ def changes(before: Any, after: Any, key: str = "") -> list[str]:
 
 
 def config_changes(before: Mapping[str, Any], after: Mapping[str, Any], defaults: Defaults) -> list[str]:
-    before, after = with_defaults(before, defaults), with_defaults(after, defaults)
+    before, after = (without_secrets(with_defaults(config, defaults)) for config in (before, after))
     ends = [schedule_end(config) for config in (before, after)]
     return changes(before, after) + ([] if None in ends else changes(ends[0], ends[1], "schedule.last_step"))
 
@@ -71,7 +75,12 @@ def training_changes(info: Mapping[str, Any]) -> dict[int, list[str]]:
     return found
 
 
-def scored_otherwise_until(info: Mapping[str, Any]) -> int:
-    """The last step that was validated in another way than the run's settings now say, or -1."""
-    entries = [entry for entry in info.get("changes", ()) if of_scoring(entry["changed"])]
-    return max((entry.get("validated", entry["step"]) for entry in entries), default=-1)
+def scored_otherwise_until(info: Mapping[str, Any], benchmark: str | None = None) -> int:
+    """The last step at which a benchmark, by default any, was validated in another way than it is now, or -1."""
+    another = re.compile(rf"(problems|contents\.data)\.validation\.(?!{re.escape(benchmark or '')}[.:])")
+    steps = (
+        entry.get("validated", entry["step"])
+        for entry in info.get("changes", ())
+        if any(benchmark is None or not another.match(line) for line in of_scoring(entry["changed"]))
+    )
+    return max(steps, default=-1)

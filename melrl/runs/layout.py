@@ -8,7 +8,7 @@ from pathlib import Path
 
 from melrl.errors import MelrlError, require
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 CONFIG = "config.yaml"
 INFO = "run.json"
@@ -35,7 +35,7 @@ def step_file(folder: Path, step: int, suffix: str) -> Path:
 def step_files(folder: Path, suffix: str) -> dict[int, Path]:
     """The folder's `step-N` files by step, oldest first."""
     numbered = ((path.stem.removeprefix("step-"), path) for path in folder.glob(f"step-*{suffix}"))
-    return dict(sorted((int(step), path) for step, path in numbered if step.isdigit()))
+    return dict(sorted((int(step), path) for step, path in numbered if step.isdecimal() and step == f"{int(step):06d}"))
 
 
 def check_format(version: int, path: Path) -> None:

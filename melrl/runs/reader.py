@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from melrl.credentials import hidden, is_secret
 from melrl.errors import MelrlError, require
 from melrl.runs import layout
-from melrl.runs.changes import scored_otherwise_until
+from melrl.runs.changes import key_of, scored_otherwise_until
 from melrl.text import read_text
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Run:
     """A run folder. Each call reads the disk again, so a run in progress can be followed."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         require(layout.is_run(self.path), f"{self.path} is not a run folder: it has no {layout.INFO}.")
         with naming_damage(self.path / layout.INFO):
             layout.check_format(self.info["format_version"], self.path)
@@ -35,13 +36,14 @@ class Run:
     def info(self) -> dict[str, Any]:
         """`run.json`: the format version, library versions, hardware and data fingerprints."""
         with naming_damage(self.path / layout.INFO):
-            return dict(json.loads((self.path / layout.INFO).read_text(encoding="utf-8")))
+            info = dict(json.loads((self.path / layout.INFO).read_text(encoding="utf-8")))
+            return _without_old_secrets(info) if info["format_version"] < 3 else info
 
     @property
     def config(self) -> dict[str, Any]:
         """`config.yaml`: every setting of the run. One that a later release added has the value that the run had."""
         with naming_damage(self.path / layout.CONFIG):
-            config = dict(yaml.safe_load(read_text(self.path / layout.CONFIG)))
+            config = hidden(dict(yaml.safe_load(io.StringIO(read_text(self.path / layout.CONFIG)))))
         config.get("model", {}).get("optimizer", {}).setdefault("schedule", "constant")
         config.get("model", {}).get("compute", {}).setdefault("compile_decoder", False)
         return config
@@ -77,11 +79,26 @@ class Run:
         return pd.DataFrame(list(read_rows(path)) if path.is_file() else [])
 
 
+def _without_old_secrets(info: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 wrote secrets down, and took a new one for a change of the run."""
+    info |= hidden({key: info[key] for key in ("evaluation", "defaults") if key in info})
+    for entry in info.get("changes", ()):
+        lines = ((line, line.rpartition(" -> ")[2].strip("'")) for line in entry["changed"])
+        entry["changed"] = hidden([line for line, value in lines if not is_secret(key_of(line), value)])
+    return info
+
+
 def comparable_metrics(run: Run) -> "pd.DataFrame":
-    """Without the scores from before a resume that changed how the run is validated."""
-    metrics = run.metrics()
-    scores = metrics.filter(regex="^val/")
-    return metrics.assign(**scores[scores.index > scored_otherwise_until(run.info)])
+    """Without the scores from before a resume changed how they are made. Averages are over today's benchmarks."""
+    metrics, info = run.metrics(), run.info
+    benchmarks = info.get("data", {}).get("validation") or {}
+    for column in metrics.filter(regex="^val/"):
+        until = scored_otherwise_until(info, column.split("/")[1])
+        metrics[column] = metrics[column].where(metrics.index > until)
+    for column in metrics.filter(regex="^val/average/") if benchmarks else ():
+        parts = [column.replace("/average/", f"/{name}/", 1) for name in benchmarks]
+        metrics[column] = metrics.reindex(columns=parts).mean(axis="columns", skipna=False)
+    return metrics
 
 
 def whole_lines(path: Path) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -20,6 +20,7 @@ from melrl.runs import layout
 from melrl.runs.reader import Run, read_rows, whole_lines
 
 Row = Mapping[str, Any]
+_USUAL_RECORDS = ("rollouts", "experiences")
 
 
 def new_folder(label: str, parent: Path = Path("runs")) -> Path:
@@ -49,6 +50,7 @@ class RunWriter:
             raise MelrlError(f"Another process is training into {path}. Stop it, or choose another folder.") from error
         except OSError as error:
             raise MelrlError(f"Cannot write the run folder {path}: {error.strerror}.") from error
+        self._info: dict[str, Any] = {}
         self._columns: list[str] = []
         self._last_step = -1
 
@@ -59,15 +61,22 @@ class RunWriter:
         layout.write_text(self.path / layout.CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
 
     def write_info(self, info: Row) -> None:
-        stamped = {**info, "format_version": layout.FORMAT_VERSION}
-        layout.write_text(self.path / layout.INFO, json.dumps(stamped, indent=2) + "\n")
+        self._info = {"records": [], **info, "format_version": layout.FORMAT_VERSION}
+        layout.write_text(self.path / layout.INFO, json.dumps(self._info, indent=2) + "\n")
 
     def write_validation(self, step: int, rows: Iterable[Row]) -> None:
         layout.write_text(layout.step_file(self.path / layout.VALIDATION, step, ".jsonl"), _json_lines(step, rows))
 
     def append_records(self, name: str, step: int, rows: Iterable[Row]) -> None:
         require(name.isidentifier(), f"A plan's records are named like Python variables, and {name!r} is not.")
-        _append(self.path / f"{name}.jsonl", _json_lines(step, rows))
+        path = self.path / f"{name}.jsonl"
+        if name not in self._info["records"]:  # listed before it is written, so that a resume knows it for the run's
+            if name in self._info.get("unlisted_records", ()) and path.exists():
+                _truncate_after(path, step - 1)
+            else:
+                require(not path.exists(), f"The run keeps records in {path}, and did not write that file. Move it.")
+            self.write_info(self._info | {"records": [*self._info["records"], name]})
+        _append(path, _json_lines(step, rows))
 
     def write_metrics(self, step: int, values: Mapping[str, float | None]) -> None:
         """Add values to a step's row. Only a new column, or a row that is already there, rewrites the file."""
@@ -86,9 +95,9 @@ class RunWriter:
             for written_at, path in reversed(layout.step_files(self.path / folder, suffix).items()):
                 if written_at > step:
                     layout.remove(path)
-        for partial in list(self.path.rglob(f".*{layout.PARTIAL_SUFFIX}")):
-            layout.remove(partial)
-        for path in _record_files(self.path):
+            for partial in list((self.path / folder).glob(f".step-*{suffix}{layout.PARTIAL_SUFFIX}")):
+                layout.remove(partial)
+        for path in _record_files(self.path, self._info):
             _truncate_after(path, step)
         self._replace_metrics(
             {written_at: row for written_at, row in self._read_metrics().items() if written_at <= step}
@@ -119,35 +128,34 @@ def _append(path: Path, text: str) -> None:
         os.fsync(file.fileno())  # a checkpoint must never be ahead of the logs
 
 
-_OWN_RECORDS = ("rollouts.jsonl", "experiences.jsonl")
-_ROW_START = b'{"step": '
-
-
 def _json_lines(step: int, rows: Iterable[Row]) -> str:
     # The step comes first, and a row's own "step" cannot replace it: rewinding relies on both.
     return "".join(json.dumps({"step": step, **row} | {"step": step}) + "\n" for row in rows)
 
 
-def check_logs(folder: Path) -> None:
+def check_logs(run: Run) -> None:
     """Before a resume changes anything, so that it is not stopped halfway by a file that it cannot rewind."""
-    Run(folder).metrics()
-    for path in _record_files(folder):
+    run.metrics()
+    for path in _record_files(run.path, records_of(run)):
         deque(read_rows(path), maxlen=0)
+
+
+def records_of(run: Run) -> dict[str, list[str]]:
+    """For run.json. Formats 1 and 2 listed none, so another file there is the run's only once it writes that again."""
+    if (info := run.info)["format_version"] >= 3:
+        return {key: info[key] for key in ("records", "unlisted_records") if key in info}
+    names = sorted(path.stem for path in run.path.glob("*.jsonl"))
+    return {"records": [*_USUAL_RECORDS], "unlisted_records": [name for name in names if name not in _USUAL_RECORDS]}
 
 
 def files_in_the_way(folder: Path) -> list[str]:
     """What a new run would overwrite or add to, in a folder that is no run."""
-    ours = (layout.CONFIG, layout.METRICS, layout.VALIDATION, layout.CHECKPOINTS, *_OWN_RECORDS)
-    return sorted({name for name in ours if (folder / name).exists()} | {path.name for path in _record_files(folder)})
+    ours = (layout.CONFIG, layout.METRICS, layout.VALIDATION, layout.CHECKPOINTS, layout.CURVES)
+    return [name for name in (*ours, *(f"{name}.jsonl" for name in _USUAL_RECORDS)) if (folder / name).exists()]
 
 
-def _record_files(folder: Path) -> Iterator[Path]:
-    """The JSON lines whose rows start with a step. A user's own files may lie beside them."""
-    for path in folder.glob("*.jsonl"):
-        with path.open("rb") as file:
-            start = file.read(len(_ROW_START))
-        if path.name in _OWN_RECORDS or _ROW_START.startswith(start):
-            yield path
+def _record_files(folder: Path, info: Row) -> list[Path]:
+    return [path for path in folder.glob("*.jsonl") if path.stem in info["records"]]
 
 
 def _truncate_after(path: Path, step: int) -> None:

@@ -17,7 +17,7 @@ Tick = Callable[[float], None]
 
 
 class SamplerError(MelrlError):
-    """The engine behind a sampler failed. The weights are those of the last whole step, so the run can be saved."""
+    """The engine behind a sampler failed."""
 
 
 class Request(NamedTuple):

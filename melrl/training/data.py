@@ -23,7 +23,7 @@ from melrl.records import Completion, Group, Problem, Status
 from melrl.rewards import MathReward, Reward
 from melrl.rewards.function import as_reward
 from melrl.training.callbacks.base import end_step
-from melrl.training.describe import is_mixture
+from melrl.training.describe import describe, is_mixture
 from melrl.training.sources import Mixture, Posed, check_mixture, report_unused
 
 logger = logging.getLogger("melrl")
@@ -121,6 +121,11 @@ class RolloutDataModule(LightningDataModule):
         self.validation_sets: dict[str, Posed] = {}
 
     @property
+    def hparams_initial(self) -> Any:
+        """What Lightning logs of a subclass's `save_hyperparameters`: plain values, with no secrets."""
+        return describe(dict(super().hparams_initial))
+
+    @property
     def training_sources(self) -> list[Any]:
         return [*cast(Any, self.train)] if is_mixture(self.train) else [] if self.train is None else [self.train]
 
@@ -148,11 +153,19 @@ class RolloutDataModule(LightningDataModule):
         if not verbatim.messages:
             return PromptFormat(instruction="", template="{prompt}", stop=whole.stop)
         opening = verbatim.messages[0]
-        return replace(whole, instruction="", system=opening["content"] if opening["role"] == "system" else None)
+        shared = all(each.verbatim and each.verbatim.messages[:1] == (opening,) for each in first.problems)
+        return replace(
+            whole, instruction="", system=opening["content"] if shared and opening["role"] == "system" else None
+        )
 
     @property
     def validation_tokens(self) -> int:
         return self.evaluation.max_new_tokens or self.max_new_tokens
+
+    def summary(self, reveal: bool = False) -> dict[str, Any]:
+        """For run.json. See `Posed.summary`."""
+        validation = {name: each.summary(reveal) for name, each in self.validation_sets.items()}
+        return {"train": self.mixture.summary(reveal) if self.training_sets else None, "validation": validation}
 
     def setup(self, stage: str) -> None:
         """Reads the problems before the model is loaded, so that a mistake in them shows at once."""

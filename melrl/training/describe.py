@@ -5,7 +5,7 @@ import logging
 import os
 import pkgutil
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from datetime import timedelta
 from enum import Enum
@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule
 
-from melrl.errors import MelrlError
+from melrl.credentials import hidden, is_secret, note_secrets
 from melrl.objectives.base import teachers_of
 from melrl.problems import ProblemSet, Source
+from melrl.runs.fingerprints import IN_PYTHON
 from melrl.training import internals
 
 logger = logging.getLogger("melrl")
 
-IN_PYTHON = "<given in Python>"
 PARSED_ARGUMENTS = "_melrl_arguments"
 
 _LIBRARIES = ("melrl", "torch", "lightning", "transformers", "peft", "bitsandbytes", "datasets", "math-verify")
@@ -56,23 +56,23 @@ def evaluation_of(data: Any) -> dict[str, Any]:
     }
 
 
-def arguments_of(instance: Any) -> dict[str, Any]:
-    return describe(_arguments(instance))
+def arguments_of(instance: Any, reveal: bool = False) -> dict[str, Any]:
+    """A secret that is the class's own default is left out, since the class will supply it again."""
+    defaults = {} if reveal else default_arguments(type(instance))
+    given = init_arguments(instance).items()
+    return describe({n: v for n, v in given if not (v is defaults.get(n) and is_secret(n, v) and v)}, reveal)
 
 
-def _arguments(instance: Any) -> dict[str, Any]:
+def init_arguments(instance: Any) -> dict[str, Any]:
     """Each `__init__` argument: as it was parsed from a config, or else from the attribute of the same name."""
     kind: Any = type(instance)
     known = internals.kept_arguments(instance)
     if isinstance(instance, LightningModule):
         known = {**instance.hparams, "dtype": instance.base_dtype}
     known |= getattr(instance, PARSED_ARGUMENTS, {})
-    values = {}
-    for name in _parameters(kind):
-        if name in known or hasattr(instance, name):
-            values[name] = known[name] if name in known else getattr(instance, name)
-        elif not kind.__module__.startswith("lightning."):
-            _warn_of_lost_argument(kind, name)
+    note_secrets({name: value for name, value in getattr(instance, "__dict__", {}).items() if isinstance(value, str)})
+    names = (name for name in parameters(kind) if name in known or hasattr(instance, name))
+    values = {name: known[name] if name in known else getattr(instance, name) for name in names}
     if isinstance(instance, LightningDataModule) and "train" in values:
         train = values["train"]
         values["train"] = [*map(_source, train)] if is_mixture(train) else _source(train)
@@ -81,32 +81,43 @@ def _arguments(instance: Any) -> dict[str, Any]:
     return values
 
 
+def lost_arguments(instance: Any) -> list[str]:
+    """Those that `init_arguments` cannot find. Lightning's classes and secrets are no part of a method."""
+    kind: Any = type(instance)
+    found = init_arguments(instance)
+    names = () if kind.__module__.startswith("lightning.") else parameters(kind)
+    return [name for name in names if name not in found and not is_secret(name, None)]
+
+
+def walk(value: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
+    """Each object in a setting, with its dotted key and its description. A list's items have the list's key."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from walk(item, key)
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from () if is_secret(name, describe(item, reveal=True)) else walk(item, f"{key}.{name}")
+    else:
+        yield key, value, (spec := describe(value))
+        if isinstance(spec, dict):
+            yield from walk(
+                init_arguments(value) if "class_path" in spec else {n: getattr(value, n) for n in spec}, key
+            )
+
+
 def defaults_of(model: Any, data: Any, trainer: Any) -> dict[str, dict[str, Any]]:
     """For run.json: the default arguments of each class in the run's config, as `runs/defaults.py` reads them."""
-    found: dict[str, dict[str, Any]] = {}
-
-    def visit(value: Any, key: str) -> None:
-        if isinstance(value, list | tuple):
-            for item in value:
-                visit(item, key)
-        elif isinstance(value, Mapping):
-            for name, item in value.items():
-                visit(item, f"{key}.{name}")
-        elif isinstance(spec := describe(value), dict):
-            if "class_path" in spec:
-                named = key not in ("model", "data") or not spec["class_path"].startswith("melrl.")
-                note(type(value), spec["class_path"] if named else key, _arguments(value), key)
-            else:
-                note(type(value), key, {name: getattr(value, name) for name in spec}, key)
-
-    def note(kind: type, owner: str, arguments: Mapping[str, Any], key: str) -> None:
-        found[owner] = describe({name: value for name, value in _defaults(kind).items() if name in arguments})
-        visit(arguments, key)
-
-    visit(model, "model")
-    visit(data, "data")
-    note(type(trainer), "trainer", _defaults(type(trainer)), "trainer")
-    return found
+    found = {}
+    for key, value, spec in (*walk(model, "model"), *walk(data, "data")):
+        if isinstance(spec, dict):
+            plain = "class_path" not in spec or (key in ("model", "data") and spec["class_path"].startswith("melrl."))
+            defaults = default_arguments(type(value)).items()
+            given = {name: default for name, default in defaults if name in spec.get("init_args", spec)}
+            found[key if plain else spec["class_path"]] = describe(given)
+    flags = describe(default_arguments(type(trainer)))
+    return (
+        found | {"trainer": flags} | {f"trainer.{key}": each for key, each in flags.items() if isinstance(each, dict)}
+    )
 
 
 def choices_in(spec: Any) -> Any:
@@ -114,13 +125,13 @@ def choices_in(spec: Any) -> Any:
     if not isinstance(spec, dict):
         return spec
     if str(spec.get("class_path")).startswith("melrl."):
-        defaults = describe(_defaults(pkgutil.resolve_name(spec["class_path"])))
+        defaults = describe(default_arguments(pkgutil.resolve_name(spec["class_path"])))
         given = {name: value for name, value in spec["init_args"].items() if defaults.get(name, MISSING) != value}
         spec = spec | {"init_args": given}
     return {name: choices_in(value) for name, value in spec.items() if value not in (None, [])}
 
 
-def _defaults(kind: type) -> dict[str, Any]:
+def default_arguments(kind: type) -> dict[str, Any]:
     """With those of its parents, to which it may pass `**kwargs`. Lightning's own are left out."""
     found: dict[str, Any] = {}
     for parent in (each for each in reversed(kind.__mro__) if not each.__module__.startswith("lightning.")):
@@ -132,7 +143,7 @@ def _defaults(kind: type) -> dict[str, Any]:
 
 
 @cache
-def _parameters(kind: type) -> list[str]:
+def parameters(kind: type) -> list[str]:
     """With those that `**kwargs` passes on to a parent class."""
     own = list(inspect.signature(kind.__init__).parameters.values())[1:]  # type: ignore[misc]
     names = [each.name for each in own if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
@@ -146,19 +157,13 @@ def _warn_of_lost_argument(kind: type, name: str) -> None:
     logger.warning("The run's config cannot hold %s's %s. Keep it as an attribute of that name.", kind.__name__, name)
 
 
-def rebuild(kind: Any, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
-    """An instance from what `arguments_of` gave. As in Lightning, arguments that the class lacks are dropped."""
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(kind, skip=set(given), fail_untyped=False)
-    try:
-        config = parser.parse_object({key: saved[key] for key in _parameters(kind) if key in saved.keys() - given})
-    except ArgumentError as error:
-        cause = " ".join(str(error).split())
-        raise MelrlError(f"Cannot rebuild {kind.__name__}. Give this argument as a keyword: {cause}") from error
-    return kind(**vars(parser.instantiate(config)), **given)
+def describe(value: Any, reveal: bool = False) -> Any:
+    """Secrets are hidden unless they are to be `reveal`ed, which only the way back into a parser needs."""
+    plain = _plain(value, reveal)
+    return plain if reveal else hidden(plain)
 
 
-def describe(value: Any) -> Any:
+def _plain(value: Any, reveal: bool) -> Any:
     if isinstance(value, Enum):
         return value.name
     if value is None or type(value) in (bool, int, float, str):
@@ -166,22 +171,25 @@ def describe(value: Any) -> Any:
     if isinstance(value, Path | timedelta):
         return str(value)
     if all(map(is_dataclass, type(value).__mro__[:-1])):  # the parser reads a pure dataclass without its class
-        return {item.name: describe(getattr(value, item.name)) for item in fields(value)}
+        return {item.name: _plain(getattr(value, item.name), reveal) for item in fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): describe(item) for key, item in value.items()}
+        return {str(key): _plain(item, reveal) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [describe(item) for item in value]
+        return [_plain(item, reveal) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(describe, value), key=repr)
+        return sorted((_plain(item, reveal) for item in value), key=repr)
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar
         return value.item()
     if inspect.isroutine(value) or inspect.isclass(value):
         return _import_path(value)
     if not inspect.isfunction(type(value).__init__) and type(value).__new__ is not object.__new__:
         return IN_PYTHON  # a built-in type, such as a partial, whose arguments cannot be read back
-    spec = {"class_path": _import_path(type(value)), "init_args": arguments_of(value)}
+    kind: Any = type(value)
+    for name in lost_arguments(value):
+        _warn_of_lost_argument(kind, name)
+    spec = {"class_path": _import_path(type(value)), "init_args": arguments_of(value, reveal)}
     passed_on = getattr(value, PARSED_ARGUMENTS, None) or internals.kept_arguments(value).get("kwargs", {})
-    others = {name: describe(item) for name, item in passed_on.items() if name not in spec["init_args"]}
+    others = {name: _plain(item, reveal) for name, item in passed_on.items() if name not in parameters(kind)}
     return spec | ({"dict_kwargs": others} if others else {})
 
 

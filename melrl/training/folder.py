@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import WandbLogger
 from melrl.engine.ranks import Ranks
 from melrl.errors import require
 from melrl.runs import Run, layout
-from melrl.runs.writer import RunWriter, check_logs, files_in_the_way, new_folder
+from melrl.runs.writer import RunWriter, check_logs, files_in_the_way, new_folder, records_of
 from melrl.training import history, internals
 from melrl.training.checkpoints import (
     checkpoint_path,
@@ -24,6 +24,7 @@ from melrl.training.checkpoints import (
     shards,
 )
 from melrl.training.describe import defaults_of, environment, evaluation_of
+from melrl.training.fingerprints import of_code
 
 logger = logging.getLogger("melrl")
 
@@ -89,7 +90,7 @@ class RunFolder:
         )
         layout.put_back(folder / layout.CHECKPOINTS)
         run, saved = Run(folder), saved_steps(folder)
-        check_logs(folder)
+        check_logs(run)
         latest = saved[max(saved)] if saved else None
         require(
             file is None or (latest is not None and file.exists() and file.samefile(latest)),
@@ -99,6 +100,10 @@ class RunFolder:
         require(
             latest is not None or not any(run.metrics().index > 0),
             f"{folder} holds trained steps but no checkpoint to resume from. Choose another folder.",
+        )
+        require(
+            latest is not None or run.info.get("stage") == "fit" or not run.validation_steps(),
+            f"{folder} holds scores and no checkpoint, as `melrl validate` leaves it. Train into another folder.",
         )
         return latest, latest is not None
 
@@ -114,7 +119,7 @@ class RunFolder:
         if which in ("last", "best"):
             require(self.root is not None, _NEEDS_FOLDER.format(which))
             return find_checkpoint(self.root, which)  # type: ignore[arg-type]
-        path = Path(which)
+        path = Path(which).expanduser()
         return find_checkpoint(path, "last") if path.is_dir() and not shards.is_checkpoint(path) else path
 
     @staticmethod
@@ -126,22 +131,24 @@ class RunFolder:
 
     def _begin(self, trainer: Any, module: Any) -> Path:
         step = module.counters.step
+        trains = step < trainer.max_steps and not trainer.should_stop
+        require(
+            trains or self.continuing or not step or trainer.state.fn != "fit",
+            f"{self.checkpoint} is at step {step}, after {module.counters.generated_tokens:,} tokens, so this branch "
+            "would train nothing. trainer.max_steps and trainer.max_generated_tokens count from step 0: raise them.",
+        )
         self.place(trainer, module)
         assert self.writer is not None
         path, info = self.writer.path, _info(trainer, module)
+        if layout.is_run(path):
+            info |= records_of(Run(path))
         if self.continuing:
-            run = Run(path)
-            earlier, trains = run.info, step < trainer.max_steps and not trainer.should_stop
             logger.info("Resuming %s from step %d", path, step)
-            info["changes"] = history.after_resume(run, self.config, info, step, trains)
-            info |= {
-                "loaded_from": earlier.get("loaded_from"),
-                "wandb_run": info["wandb_run"] or earlier.get("wandb_run"),
-            }
+            info |= history.after_resume(Run(path), self.config, info, trainer.datamodule, step, trains)
         else:
             logger.info("Writing to %s", path)
             if self.checkpoint is not None and trainer.state.fn == "fit":
-                info["changes"] = history.after_branch(self.checkpoint, self.config, info, step)
+                info |= history.after_branch(self.checkpoint, self.config, info, trainer.datamodule, module.counters)
             elif step == 0 and self.checkpoint is None and trainer.state.fn != "fit":
                 scored = f"the adapter {module.adapter} as it is" if module.adapter else "the untrained model"
                 logger.warning("No checkpoint is given, so this scores %s. For a run's, add --ckpt_path=last.", scored)
@@ -161,8 +168,16 @@ _NEEDS_FOLDER = "--ckpt_path={} needs a run folder: give --trainer.default_root_
 
 def _info(trainer: Any, module: Any) -> dict[str, Any]:
     data, policy = trainer.datamodule, module.policy
-
+    fingerprints = module.fingerprints | of_code(module, "model") | of_code(data, "data")
+    fingerprints = {
+        key: each for key, each in fingerprints.items() if not key.startswith(("data.train.", "data.validation."))
+    }
+    for number, each in enumerate(data.training_sets):
+        fingerprints |= each.fingerprints(f"data.train.{number}")
+    for name, each in data.validation_sets.items():
+        fingerprints |= each.fingerprints(f"data.validation.{name}")
     return {
+        "stage": trainer.state.fn.value,
         **environment(policy.device, trainer.world_size),
         "model": {
             "fingerprint": policy.base_fingerprint,
@@ -170,14 +185,13 @@ def _info(trainer: Any, module: Any) -> dict[str, Any]:
             **policy.settings.compute.budgets(),
             "path": policy.path,
         },
-        "data": {
-            "train": data.mixture.summary() if data.training_sets else None,
-            "validation": {name: each.summary() for name, each in data.validation_sets.items()},
-        },
+        "data": data.summary(),
+        "fingerprints": fingerprints,
         "evaluation": evaluation_of(data),
         "loaded_from": module.loaded_from,
         "wandb_run": next((each.version for each in _wandb_loggers(trainer)), None),
         "changes": [],
+        "kept_checkpoints": [],
         "defaults": defaults_of(module, data, trainer),
     }
 

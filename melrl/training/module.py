@@ -2,8 +2,9 @@
 
 import gc
 import logging
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -24,8 +25,9 @@ from melrl.objectives.base import make_plan, teachers_of, with_parts
 from melrl.policy.kinds import load_policy
 from melrl.policy.kinds.full import FrozenPolicy
 from melrl.policy.policy import Policy, PolicySettings
-from melrl.policy.settings import Compute, Dtype, Lora, Quantization, check_combination
+from melrl.policy.settings import Compute, Dtype, Lora, Quantization, check_combination, check_sampler
 from melrl.policy.sharding import local
+from melrl.problems.problem_set import digest
 from melrl.prompt_format import PromptFormat
 from melrl.records import Group
 from melrl.sampling import VLLM
@@ -38,9 +40,10 @@ from melrl.training.callbacks.stalled import StallWarning
 from melrl.training.callbacks.validation import Validation
 from melrl.training.checkpoints import shards
 from melrl.training.data import Attempts, Benchmarks, RolloutDataModule, Rollouts
-from melrl.training.describe import arguments_of, global_seed, rebuild, run_config, uses_reference
+from melrl.training.describe import arguments_of, describe, global_seed, run_config, uses_reference
 from melrl.training.logs import exactly
 from melrl.training.objective_state import ObjectiveState
+from melrl.training.rebuild import rebuild
 from melrl.training.strategy import mesh_of
 
 logger = logging.getLogger("melrl")
@@ -84,9 +87,9 @@ class PolicyModule(LightningModule):
         require(isinstance(sampler, Sampler | None), f"sampler must be an instance, such as VLLM(), not {sampler!r}.")
         check_combination(lora, adapter, quantization, sharded=False)
         self.automatic_optimization = False
-        self.name = str(name)
+        self.name = os.path.expanduser(name)
         self.objective = objective
-        self.adapter = None if adapter is None else str(adapter)
+        self.adapter = None if adapter is None else os.path.expanduser(adapter)
         self.quantization = quantization
         self.base_dtype = dtype  # Lightning owns `dtype`
         self.lora = lora
@@ -101,6 +104,7 @@ class PolicyModule(LightningModule):
         self._state_keeper: ObjectiveState | None = None
         self._loaded: Mapping[str, Any] | None = None  # the policy that `load_from_checkpoint` read
         self.loaded_from: str | None = None
+        self._loaded_fingerprint = ""
         self._next_start: Start | None = None
         self._site: Site | None = None  # None until a Trainer has the module
         self._mesh: Any = None
@@ -110,6 +114,22 @@ class PolicyModule(LightningModule):
     def policy(self) -> Policy:
         assert self._policy is not None, "The policy is loaded when a Trainer starts."
         return self._policy
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What Lightning logs of a subclass's `save_hyperparameters`: plain values, with no secrets."""
+        return describe(dict(super().hparams_initial))
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the weights that settings name, apart from the base's."""
+        found = {f"model.objective.teachers.{name}": each for name, each in self._teacher_fingerprints.items()}
+        found |= {"model.adapter": self.policy.adapter_fingerprint, "model.loaded_from": self._loaded_fingerprint}
+        return {key: each for key, each in found.items() if each}
+
+    @property
+    def _teacher_fingerprints(self) -> dict[str, str]:
+        return self._teachers.fingerprints if self._teachers else {}
 
     @property
     def _objective_state(self) -> ObjectiveState:
@@ -213,6 +233,7 @@ class PolicyModule(LightningModule):
             )
         checkpoints.install_io(trainer, self.ranks)
         self.active_sampler = self.sampler or LocalSampler()
+        check_sampler(self.quantization, self.active_sampler.remote)
         self.ranks.gather(partial(self.active_sampler.check, self.lora is None))
         if self.active_sampler.remote and self.compute.kv_cache_gb:
             logger.warning("model.compute.kv_cache_gb is the built-in sampler's, and is unused.")
@@ -292,8 +313,9 @@ class PolicyModule(LightningModule):
         checkpoint["seed"] = self.seed
         checkpoint["objective"] = self._objective_state.saved()
         checkpoint[shards.AVERAGES] = self._teachers.averages if self._teachers else {}
+        checkpoint["teachers"] = self._teacher_fingerprints
         checkpoint["hyper_parameters"] = arguments_of(self)
-        checkpoint["prompt"] = asdict(data.trained_format)
+        checkpoint["prompt"] = describe(data.trained_format)
         checkpoint["max_new_tokens"] = data.validation_tokens
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -302,7 +324,7 @@ class PolicyModule(LightningModule):
         if "shards" in checkpoint:
             shards.fill_in(checkpoint, self.policy.parameters, optimizers=trains)
         if trains and self._teachers is not None:
-            self._teachers.restore(checkpoint.pop(shards.AVERAGES, {}))
+            self._teachers.restore(checkpoint.pop(shards.AVERAGES, {}), checkpoint.get("teachers", {}))
         self._objective_state.load(checkpoint.get("objective"), trains)
         self.counters = Counters(**checkpoint["counters"])
         if self._site is not None and (seed := checkpoint.get("seed", self.seed)) != self.seed:
@@ -313,8 +335,12 @@ class PolicyModule(LightningModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = None, **arguments: Any
     ) -> Self:
-        """The module that saved this checkpoint, on the device `map_location`. `arguments` replace the saved ones."""
-        checkpoint = checkpoints.read_checkpoint(Path(checkpoint_path))
+        """The module that saved this checkpoint, on the device `map_location`. `arguments` replace the saved ones.
+
+        It imports nothing: a class of your own must be imported first.
+        """
+        path = Path(checkpoint_path).expanduser()
+        checkpoint = checkpoints.read_checkpoint(path)
         options = {name: arguments.pop(name) for name in ("strict", "weights_only") if name in arguments}
         module = rebuild(cls, checkpoint["hyper_parameters"], arguments)
         module._prompt = PromptFormat(**checkpoint["prompt"])
@@ -325,7 +351,8 @@ class PolicyModule(LightningModule):
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"], strict=options.get("strict") is not False)
         module.policy.refresh()
-        module._loaded, module.loaded_from = stored or module.policy.state(), str(Path(checkpoint_path).resolve())
+        module._loaded, module.loaded_from = stored or module.policy.state(), str(path.resolve())
+        module._loaded_fingerprint = digest(str(module.policy.checksum()))
         return module
 
 

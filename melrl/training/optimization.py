@@ -74,8 +74,12 @@ class Schedulers(Callback):
         )
         if any(isinstance(each, Schedule) for each in schedulers):
             return
-        if self._saved and self._saved["learning_rate"] != module.optimizer.learning_rate:
-            logger.warning("A subclass's optimiser is restored whole, so the new learning rate has no effect.")
+        rate = self._saved and self._saved["learning_rate"]
+        require(
+            rate in (None, module.optimizer.learning_rate),
+            f"A subclass's optimiser is restored whole, so a new learning rate would have no effect. Keep {rate}, or "
+            "start a new run from load_from_checkpoint.",
+        )
         if module.optimizer.warmup_steps or module.optimizer.schedule != "constant":
             logger.warning("configure_optimizers replaces model.optimizer.schedule and warmup_steps: they are unused.")
 

@@ -8,6 +8,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from melrl.credentials import without_secrets
 from melrl.engine.streams import index_at, spare_indices, step_indices, turns
 from melrl.engine.tasks import Task
 from melrl.errors import require
@@ -20,8 +21,11 @@ from melrl.records import Group, Problem
 from melrl.rewards import MathReward, MathVerifyReward, Reward, WeightedReward
 from melrl.rewards.function import as_reward
 from melrl.training.describe import choices_in, describe
+from melrl.training.fingerprints import of_code, of_columns
 
 logger = logging.getLogger("melrl")
+
+_MATH_REWARDS = (MathReward, MathVerifyReward)
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Posed:
         if source.reward is not None:
             reward = as_reward(source.reward)
         unanswered = [problem.id for problem in problems if not problem.answer]
-        if unanswered and _needs_answers(reward):
+        if unanswered and any(isinstance(each, _MATH_REWARDS) for each in _parts(reward)):
             require(
                 len(unanswered) < len(problems),
                 f"{problems.origin} has no answers for {type(reward).__name__} to compare with. Name their column with "
@@ -52,14 +56,18 @@ class Posed:
     def name(self) -> str:
         return self.problems.name
 
-    @property
-    def fingerprint(self) -> str:
-        """Of the problems, and of whatever the source sets for itself."""
-        own = choices_in(describe({"reward": self.source.reward and self.task.reward, "prompt": self.source.prompt}))
-        return digest(self.problems.fingerprint + json.dumps(own)) if own else self.problems.fingerprint
+    def summary(self, reveal: bool = False) -> dict[str, Any]:
+        """Its fingerprint covers the problems and the source's own settings, with their secrets only in format 2."""
+        own = describe({"reward": self.source.reward and self.task.reward, "prompt": self.source.prompt}, reveal)
+        own = choices_in(own if reveal else without_secrets(own))
+        fingerprint = digest(self.problems.fingerprint + json.dumps(own)) if own else self.problems.fingerprint
+        return {"name": self.name, "problems": len(self.problems), "fingerprint": fingerprint}
 
-    def summary(self) -> dict[str, Any]:
-        return {"name": self.name, "problems": len(self.problems), "fingerprint": self.fingerprint}
+    def fingerprints(self, key: str) -> dict[str, str]:
+        """Of its own reward's code, and of the other columns, unless the reward is known to read none of them."""
+        code = of_code(self.source.reward and self.task.reward, f"{key}.reward")
+        covered = self.source.exact or all(type(each) in _MATH_REWARDS for each in _parts(self.task.reward))
+        return code if covered else code | {f"{key}.columns": of_columns(self.problems)}
 
     def hold_out(self, count: int) -> tuple["Posed", "Posed"]:
         """The rest, and `count` problems as a set of their own. They are the same whatever the seed."""
@@ -94,10 +102,10 @@ class Posed:
         return replace(self, problems=problems)
 
 
-def _needs_answers(reward: Reward) -> bool:
+def _parts(reward: Reward) -> list[Reward]:
     if isinstance(reward, WeightedReward):
-        return any(map(_needs_answers, reward.rewards.values()))
-    return isinstance(reward, MathReward | MathVerifyReward)
+        return [part for each in reward.rewards.values() for part in _parts(each)]
+    return [reward]
 
 
 def check_mixture(sets: Sequence[Posed]) -> None:
@@ -135,14 +143,14 @@ class Mixture:
         problem = self.sets[at].problems[index]
         return replace(problem, id=f"{self.names[at]}/{problem.id}")  # two sources may pose one question differently
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, reveal: bool = False) -> dict[str, Any]:
         if len(self.sets) == 1:
-            return self.sets[0].summary()
+            return self.sets[0].summary(reveal)
         shares = [round(weight / sum(self.weights), 12) for weight in self.weights]
         return {
             "name": "+".join(self.names),
             "problems": sum(len(each.problems) for each in self.sets),
-            "fingerprint": digest(json.dumps([shares, [each.fingerprint for each in self.sets]])),
+            "fingerprint": digest(json.dumps([shares, [each.summary(reveal)["fingerprint"] for each in self.sets]])),
         }
 
     def metrics(self, groups: Sequence[Group]) -> dict[str, float | None]:

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from melrl.errors import require
 from melrl.training import checkpoints, internals
-from melrl.training.callbacks.base import CLEAN_STOPS
+from melrl.training.callbacks.base import is_clean_stop
 
 
 class ShardedStrategy(ModelParallelStrategy):
@@ -45,7 +45,7 @@ class ShardedStrategy(ModelParallelStrategy):
 
     def on_exception(self, exception: BaseException) -> None:
         """The other ranks may be inside a pass, and NCCL's orderly exit would wait for them until the timeout."""
-        if self.world_size > 1 and distributed.is_initialized() and not isinstance(exception, CLEAN_STOPS):
+        if self.world_size > 1 and distributed.is_initialized() and not is_clean_stop(self.lightning_module, exception):
             for group in {self.device_mesh.get_group("data_parallel"), distributed.group.WORLD}:
                 cast(Any, group).abort()
 

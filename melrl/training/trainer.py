@@ -82,6 +82,7 @@ class Trainer(lightning.Trainer):
             save_all_rollouts: Write every group of a step to rollouts.jsonl, and not only the first two.
             **others: Lightning's other flags. One that cannot work here is refused, with what to use instead.
         """
+        default_root_dir = default_root_dir and os.path.expanduser(default_root_dir)
         given = {name: value for name, value in locals().items() if name not in ("self", "seed", "others", "__class__")}
         others = {name: value for name, value in others.items() if value != _LIGHTNINGS_DEFAULTS.get(name, ...)}
         self._settings = describe(given | others) | {"default_root_dir": None}  # a run belongs where its config lies

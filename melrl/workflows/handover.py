@@ -1,8 +1,13 @@
 """Using a trained run: asking its model, and exporting it for others."""
 
+import json
+import logging
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,6 +26,8 @@ from melrl.runs import Run, layout
 from melrl.sampling.base import Request, Sampling
 from melrl.sampling.builtin import LocalSampler
 from melrl.training.checkpoints import find_checkpoint, holds_all_weights, policy_state, read_checkpoint
+
+logger = logging.getLogger("melrl")
 
 
 class TrainedModel:
@@ -41,7 +48,7 @@ class TrainedModel:
 
 def load(run: Run | str | Path, *, step: int | str = "last", base: str | None = None) -> TrainedModel:
     """Load a run's model. `step` and `base` are as for `export`."""
-    checkpoint = _checkpoint(run, step)
+    checkpoint = _checkpoint(_opened(run), step)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     compute = default_budgets(device, policy_state(checkpoint)["dtype"])
     return TrainedModel(_policy(checkpoint, base, compute, device), checkpoint["max_new_tokens"])
@@ -62,7 +69,7 @@ def export(
     Returns:
         For a merge, the largest difference between its logits and the trained model's, on a probe prompt.
     """
-    out = Path(out)
+    out, run = Path(out).expanduser(), _opened(run)
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists and is not an empty folder.")
     checkpoint = _checkpoint(run, step)
     # On the CPU: in fp32 a model outgrows the GPU that trained it in 4 bits.
@@ -82,15 +89,26 @@ def export(
                 distance = merging.save_merged(policy, folder)
             else:
                 saving.save_adapter(policy, folder)
-            (folder / "README.md").write_text(_model_card(policy, checkpoint, distance), encoding="utf-8")
+            (folder / "README.md").write_text(_model_card(policy, checkpoint, run, distance), encoding="utf-8")
             out.mkdir(exist_ok=True)
             for written in folder.iterdir():
                 shutil.move(written, out)
     return distance
 
 
-def _checkpoint(run: Run | str | Path, step: int | str) -> dict[str, Any]:
-    return read_checkpoint(find_checkpoint(run.path if isinstance(run, Run) else Path(run), step))
+def _opened(run: Run | str | Path) -> Run:
+    return run if isinstance(run, Run) else Run(run)
+
+
+def _checkpoint(run: Run, step: int | str) -> dict[str, Any]:
+    """A run that was killed, or is still going, has trained past its last checkpoint."""
+    checkpoint = read_checkpoint(find_checkpoint(run.path, step))
+    saved, trained = checkpoint["counters"]["step"], max(run.metrics().index, default=0)
+    if step == "last" and saved < trained:
+        behind = f"{run.path} has trained {trained} steps, and its last checkpoint is of step {saved}."
+        require(saved > 0, f"{behind} Resume the run, or ask for step 0 to get the untrained model.")
+        logger.warning(behind)
+    return checkpoint
 
 
 def _policy(
@@ -99,7 +117,7 @@ def _policy(
     state = policy_state(checkpoint)
     shape = state["shape"]
     settings = PolicySettings(
-        name=base or state["name"],
+        name=os.path.expanduser(base or state["name"]),
         adapter=shape["adapter"],
         quantization=shape["quantization"],
         dtype=dtype,
@@ -114,8 +132,11 @@ def _message(policy: Policy, question: str) -> str:
     return message(question, policy.settings.prompt.instruction or "")
 
 
-def _model_card(policy: Policy, checkpoint: Mapping[str, Any], distance: float | None) -> str:
+def _model_card(policy: Policy, checkpoint: Mapping[str, Any], run: Run, distance: float | None) -> str:
+    """It is made to be published, so it holds settings and nothing from the training data."""
     settings, prompter = policy.settings, policy.prompter
+    if (system := settings.prompt.system) and json.dumps(system) not in json.dumps(run.config["data"]):
+        prompter = prompter.with_format(replace(settings.prompt, system="SYSTEM MESSAGE OF THE TRAINING DATA"))
     quantization = {None: "", "4bit": ", quantised to 4-bit NF4", "8bit": ", quantised to 8-bit"}[settings.quantization]
     trained = "in all weights of" if policy.trains_all_weights else "as a LoRA adapter on"
     plainly = "Load it with `transformers.AutoModelForCausalLM.from_pretrained(FOLDER)`."
@@ -138,16 +159,20 @@ def _model_card(policy: Policy, checkpoint: Mapping[str, Any], distance: float |
 tags: [melrl]
 ---
 
-Trained with melrl for {checkpoint["counters"]["step"]} steps, {trained} `{settings.name}` in \
+Trained with melrl for {checkpoint["counters"]["step"]} steps, {trained} {_quoted(settings.name)} in \
 {checkpoint["policy"]["dtype"]}{quantization}.
 
 {usage}
 
 ## Prompt format
 
-````text
-{prompter.render(_message(policy, "QUESTION"))}
-````
+{_quoted(prompter.render(_message(policy, "QUESTION")), block=True)}
 
-A reply ends at {" or ".join(f"`{ending!r}`" for ending in endings)}.
+A reply ends at {" or ".join(_quoted(repr(ending)) for ending in endings)}.
 """
+
+
+def _quoted(text: str, block: bool = False) -> str:
+    """As Markdown code, between more backticks than the text has in a row."""
+    ticks = "`" * (max(map(len, re.findall("`+", text)), default=0) + (4 if block else 1))
+    return f"{ticks}text\n{text}\n{ticks}" if block else f"{ticks}{text}{ticks}"

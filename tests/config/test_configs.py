@@ -253,12 +253,45 @@ def test_the_vllm_overlay_changes_the_sampler_alone(name, tmp_path):
     assert after | {"model": after["model"] | {"sampler": None}} == before
 
 
-@pytest.mark.parametrize("text", ["Reply so: a number", "- be brief", "{a} [b]", "2026-01-01", "yes", "007"])
-def test_text_in_a_flag_stays_as_it_is_typed(text):
-    data = parse(
-        "fit", ["--model.name=x", f"--data.prompt.system={text}", "--data.prompt.template=Q: {prompt}"]
-    ).datamodule
-    assert (data.prompt.system, data.prompt.template) == (text, "Q: {prompt}")
+TEXTS = [
+    "Reply so: a number",
+    "- be brief",
+    "{a} [b]",
+    "2026-01-01",
+    "yes",
+    "007",
+    "# A tutor",
+    "~",
+    "[INST]",
+    '{"a":1}',
+]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_text_stays_as_it_is_typed_at_any_depth_and_through_the_saved_config(text, tmp_path):
+    flags = ["--model.name=x", "--data.reward=tests.support.toy_reward", "--data.train=x", "--data.train.prompt={}"]
+    keys = ["data.prompt.system", "data.reward.instruction", "data.train.prompt.system"]
+    (tmp_path / "saved.yaml").write_text(yaml.safe_dump(settings(*flags, *(f"--{key}={text}" for key in keys))))
+    data = parse("fit", ["--config=saved.yaml"]).datamodule
+    assert data.prompt.system == data.reward.instruction == data.train.prompt.system == text
+
+
+@pytest.mark.parametrize("naming", ["config: inner/a.yaml", "config: [inner/a.yaml]", "data: inner/b.json"])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("system: a\nsystem: b", "gives `system` twice"), (r'system: "\boxed"', "double quotes"), ("system: '#'", "")],
+)
+def test_a_config_that_another_names_gets_the_same_checks(tmp_path, naming, text, cause):
+    (tmp_path / "inner").mkdir()
+    files = {"mine.yaml": naming, "inner/a.yaml": "data: b.json", "inner/b.json": '{"prompt": "c"}', "inner/c": text}
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    for flag in ("--config=mine.yaml", "--data.prompt=inner/c"):
+        if cause:
+            with pytest.raises(melrl.MelrlError, match=f"inner/c.* {cause}"):
+                parse("fit", ["--model.name=x", flag])
+        else:
+            assert parse("fit", ["--model.name=x", flag]).datamodule.prompt.system == "#"
 
 
 def test_null_in_a_flag_unsets_a_setting():

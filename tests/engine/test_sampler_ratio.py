@@ -60,3 +60,11 @@ def test_a_kl_or_supervised_term_is_not(tiny_model, loss):
     group = at_half_the_ratio(policy, random_groups([[1, 0]])[0])
     terms = [Term([list(map(Sample.of, group.completions))], loss)]
     assert_same_direction_and_size(gradient(policy, terms, 2.0), gradient(policy, terms, None))
+
+
+def test_the_gap_leaves_out_masked_tokens(tiny_model):
+    policy, prompt, target = make_policy(tiny_model()), (1, 7), (8, 9, 10)
+    sampled = (literal_logprobs(policy.model, prompt, target).cpu() + torch.tensor([0.1, 9, 0.3])).tolist()
+    terms = [Term([[Sample(prompt, target, mask=[True, False, True], sampler_logprobs=sampled)]], ClippedLoss())]
+    metrics = run_update(policy, terms, torch.optim.SGD(policy.parameters.values(), lr=0))
+    assert metrics["train/logprob_gap"] == pytest.approx(0.2, abs=1e-4)

@@ -22,6 +22,7 @@ from melrl.objectives import (
     Sample,
     standardized,
 )
+from melrl.rewards import WeightedReward
 from melrl.testing import ScriptedActor
 from tests.support import random_groups
 
@@ -191,3 +192,12 @@ def test_a_sample_takes_its_advantages_as_a_tensor():
     assert Sample((1,), (2, 3), torch.tensor([0.0, 2.0])).has_advantage
     with pytest.raises(MelrlError, match="one value for each target token"):
         Sample((1,), (2, 3), torch.ones(3))
+
+
+@pytest.mark.parametrize("objective", [DAPO(max_refills=0), DynamicSampling(max_refills=0)])
+def test_dynamic_sampling_keeps_a_group_whose_deciding_reward_differs(objective):
+    graded, bonus = (lambda problem, text: len(text) / 10), (lambda problem, text: text.count("b"))
+    reward = WeightedReward({"outer": WeightedReward({"graded": graded, "bonus": bonus})})
+    actor = ScriptedActor(["a", "aa", "a", "b"], reward=reward, group_size=2)
+    groups = actor.attempt([Problem("1", "", ""), Problem("2", "", "")])
+    assert objective.select(groups, actor) == groups[:1]

@@ -239,3 +239,12 @@ def test_displays_escape_model_text_and_survive_a_data_frame():
     for html in (shown[0]._repr_html_(), Group(Problem("", attack, attack), (Completion(attack),))._repr_html_()):
         assert "<script>" not in html
         assert "&lt;script&gt;" in html
+
+
+def test_pairs_are_chosen_without_listing_them_all():
+    (group,) = random_groups([[0, 1] * 8000], longest=1)
+    actor = script()
+    assert len(MEL().pairs_of(group, actor)) == 2
+    actor.random.sample = lambda population, count: [population[-1]] if isinstance(population, range) else None
+    (last,) = MEL(pairs=1).pairs_of(group, actor)
+    assert (last.wrong, last.right) == ("0.15998", "0.15999")

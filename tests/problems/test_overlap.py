@@ -82,3 +82,27 @@ def test_a_set_and_its_subset_each_get_their_own_overlap_in_either_order():
         assert subset_first or find_overlap(whole, benchmark)
         assert find_overlap(whole.without([whole[0].id], "gone"), benchmark) == [whole[1].id]
         assert find_overlap(whole, benchmark) == [whole[0].id, whole[1].id]
+
+
+def chats(*conversations):
+    rows = [
+        [{"role": role, "content": text} for turn in each for role, text in (("assistant", "So."), ("user", turn))][1:]
+        for each in conversations
+    ]
+    return load_problems([{"messages": messages} for messages in rows], verbatim=True)
+
+
+def test_a_question_is_found_in_any_turn_and_a_stock_follow_up_is_no_question():
+    train = chats(*([f"What is {n} + 1?", "Are you sure?"] for n in range(50)), [LONG, "Are you sure?"])
+    for benchmark in (
+        listed(LONG),
+        chats([LONG, "Are you sure?"]),
+        chats([LONG, "Are you sure?"], ["Why?", "Are you sure?"]),
+    ):
+        assert find_overlap(train, benchmark) == [train[50].id]
+
+
+def test_a_benchmarks_shared_examples_are_not_its_questions():
+    benchmark = chats(*(["What is 1 + 1?", f"What is {n} + 2?"] for n in (3, 4)))
+    train = chats(["What is 1 + 1?", "What is 9 + 2?"], ["What is 4 + 2?"])
+    assert find_overlap(train, benchmark) == [train[1].id]

@@ -79,7 +79,7 @@ def rewards_of(reward):
 
 
 def lengths(problems, texts):
-    assert problems == [PROBLEM] * 3
+    assert problems == [PROBLEM] * 4
     return np.array(list(map(len, texts)))
 
 
@@ -126,7 +126,7 @@ def test_batched_and_async_rewards_score_in_order_also_inside_a_running_loop(rew
     assert rewards_of(reward) == asyncio.run(notebook_cell()) == [2, 0, 1, 3]
 
 
-@pytest.mark.parametrize(("concurrency", "most"), [(None, 3), (2, 2), (1, 1)])
+@pytest.mark.parametrize(("concurrency", "most"), [(None, 4), (2, 2), (1, 1)])
 def test_async_calls_overlap_up_to_the_bound_and_keep_one_loop(concurrency, most):
     reward = FunctionReward(judge := Judge(), concurrency=concurrency)
     rewards_of(reward)
@@ -156,17 +156,17 @@ def test_an_async_failure_cancels_the_other_calls_and_stops_the_run(error, named
 
     with pytest.raises(MelrlError, match=named):
         rewards_of(FunctionReward(judge))
-    assert sorted(ended) == ["a", "ab"]
+    assert sorted(ended) == ["a", "ab", "cut off"]
     assert rewards_of(FunctionReward(Judge())) == [2, 0, 1, 3]
 
 
 @pytest.mark.parametrize(
     ("function", "settings", "named"),
     [
-        (lambda problems, texts: [1, 1], {"batched": True}, "2 scores for 3 texts"),
+        (lambda problems, texts: [1, 1], {"batched": True}, "2 scores for 4 texts"),
         (lambda problems, texts: 1.0, {"batched": True}, "must return a list"),
-        (lambda problems, texts: [1, None, 1], {"batched": True}, "None for problem p7"),
-        (lambda problems, texts: 1 / 0, {"batched": True}, "ZeroDivisionError on a batch of 3"),
+        (lambda problems, texts: [1, None, 1, 1], {"batched": True}, "None for problem p7"),
+        (lambda problems, texts: 1 / 0, {"batched": True}, "ZeroDivisionError on a batch of 4"),
         (lambda problems, texts: sys.exit(), {"batched": True}, "SystemExit"),
         (lambda problem, text: 1, {"concurrency": 4}, "concurrency has no effect"),
         (lengths_later, {"concurrency": 4, "batched": True}, "concurrency has no effect"),

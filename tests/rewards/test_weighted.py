@@ -95,3 +95,18 @@ def test_a_run_logs_each_reward_saves_every_rollout_and_compares_with_an_unshape
     assert melrl.compare([run, finished]).verdicts  # the same reward decides what is right in both
     with pytest.raises(MelrlError, match=r"validation settings differ \(reward is"):
         melrl.compare([run, finished], primary="reward")
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        FunctionReward(lambda problem, text: -0.01 * len(text)),
+        WeightedReward({"answer": MathReward("last_number"), "short": lambda problem, text: -0.01 * len(text)}),
+        WeightedReward({"answer": MathReward("last_number"), "long": length}, {"long": -0.01}),
+        WeightedReward({"answer": MathReward("last_number"), "long": WeightedReward({"n": length})}, {"long": -0.01}),
+    ],
+)
+@pytest.mark.parametrize("unfinished", [{"finished": False}, {"opened_think": True}])
+def test_a_completion_never_gains_by_not_finishing(reward, unfinished):
+    whole, cut = reward.grade([PROBLEM] * 2, [Completion("7"), Completion("it is 12", **unfinished)])
+    assert (whole.reward, cut.reward, cut.status) == (-0.01, -0.08, Status.NO_ANSWER)

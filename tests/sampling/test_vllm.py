@@ -312,13 +312,14 @@ def servers_of(process):
     return tether.children(recursive=True)
 
 
-def test_a_run_starts_its_own_server_on_loopback_reports_its_death_and_takes_it_along_when_killed(toy):
+def test_a_run_starts_its_own_private_server_reports_its_death_and_takes_it_along_when_killed(toy):
     flags = ("--config=vllm", f"--model.sampler.command={PROGRAM}", "--trainer.max_steps=999")
     with launch(toy, *flags, "--model.sampler.sleep=true", "--trainer.devices=2") as process:
         wait_for(lambda: has_step(3), process)
         servers = servers_of(process)
         listening = [c.laddr.ip for each in servers for c in each.net_connections() if c.status == psutil.CONN_LISTEN]
-        assert set(listening) == {"127.0.0.1"}
+        assert set(listening) <= {"127.0.0.1"}  # its workers' rendezvous
+        assert not [each for each in servers[0].net_connections() if each.status == psutil.CONN_LISTEN]  # the routes
         servers[0].kill()
         assert process.wait(PATIENCE) == 1
         assert_all_exit(servers)

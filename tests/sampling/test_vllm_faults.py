@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -126,11 +127,13 @@ def test_an_adapter_that_the_server_ignores_in_whole_or_part_stops_the_run(train
     assert list(norms[norms > 0].index) == [max(saved_steps(Path("run")))]  # at the first sync that changed anything
 
 
-def test_a_quantised_trainers_wide_gap_does_not_hide_an_ignored_adapter(train, stub):
-    assert train(folder="fine", model__quantization="4bit").metrics()["train/logprob_gap"].min() > 1e-3
-    stub.alter_adapter = lambda model: [w.zero_() for name, w in model.named_parameters() if "lora_B" in name]
-    with pytest.raises(MelrlError, match="The weights did not arrive"):
-        train(model__quantization="4bit", trainer__max_steps=9)
+def test_a_server_and_a_trainer_that_are_not_quantised_alike_are_refused(train, stub):
+    with pytest.raises(MelrlError, match=r"another policy.*--model\.sampler=null"):
+        train(model__quantization="4bit")
+    assert not stub.seen
+    stub.info["vllm_config"]["model_config"]["quantization"] = "fp8"
+    with pytest.raises(MelrlError, match=r"is quantised and .* is not"):
+        train()
 
 
 @pytest.mark.parametrize(
@@ -218,7 +221,15 @@ def test_a_server_that_does_not_start_is_reported_with_its_log(fit, tmp_path, sc
 def test_the_servers_workers_end_when_its_owner_is_killed(tmp_path):
     worker = program(tmp_path, "(trap '' TERM; sleep 60) & echo $!; wait")
     owner = "import subprocess, sys; tether = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE); tether.wait()"
-    command = [sys.executable, "-c", owner, sys.executable, server.tether.__file__, worker]
+    command = [
+        sys.executable,
+        "-c",
+        owner,
+        sys.executable,
+        server.tether.__file__,
+        tempfile.mkdtemp(dir=tmp_path),
+        worker,
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         stubborn = psutil.Process(int(process.stdout.readline()))
         process.kill()
@@ -228,7 +239,7 @@ def test_the_servers_workers_end_when_its_owner_is_killed(tmp_path):
 def test_the_server_takes_the_chosen_gpus_and_none_of_the_launchers_ranks(tiny_model, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setenv("LOCAL_RANK", "0")
-    variables = server.environment("/bin/vllm", [2, 3], "key")
+    variables = server.environment("/bin/vllm", [2, 3])
     assert (variables["CUDA_VISIBLE_DEVICES"], variables.get("LOCAL_RANK")) == ("6,7", None)
     policy = make_policy(tiny_model())
     shared, own = (
@@ -240,3 +251,11 @@ def test_the_server_takes_the_chosen_gpus_and_none_of_the_launchers_ranks(tiny_m
     )
     assert set(own) - set(shared) == {"-tp", "2"}
     assert not [word for word in own if "sleep" in word or "parallel" in word or "memory" in word]
+
+
+def test_a_started_server_gets_a_socket_that_no_other_user_reaches_and_no_port(tmp_path):
+    started = server.Server(str(program(tmp_path, "sleep 60")), ["serve"], [], tmp_path / "log")
+    assert started.folder.stat().st_mode & 0o777 == 0o700
+    assert (tmp_path / "log").read_text().split()[2:] == ["serve", f"--uds={started.folder}/vllm"]
+    started.stop()
+    assert not started.folder.exists()

@@ -232,3 +232,12 @@ def test_early_stopping_works(fit):
 def test_an_argument_that_a_config_cannot_hold_does_not_stop_the_run(tiny_model):
     run = small(tiny_model, ["a"], reward=functools.partial(toy_reward))
     assert run.config["data"]["reward"]["init_args"]["function"] == run.config["data"]["train"] == "<given in Python>"
+
+
+def never_quite_right(problem, text):
+    return len(text) / 100
+
+
+def test_mel_says_when_a_graded_reward_calls_nothing_right(fit, caplog):
+    fit(data__reward=never_quite_right, data__validation=[], trainer__max_steps=2)
+    assert caplog.text.count("no rollout counts as right, so MEL cannot") == caplog.text.count("`threshold`") == 1

@@ -9,7 +9,7 @@ import pytest
 import melrl
 from melrl import MelrlError
 from melrl.config.cli import parse
-from melrl.objectives import GRPO
+from melrl.objectives import GRPO, Plan
 from tests.support import SELF_TAUGHT, TOY_CHARACTERS, assert_same_run, last_checkpoint
 
 
@@ -87,9 +87,18 @@ def test_a_second_fit_starts_from_the_first_state(toy):
         assert cli.model.objective.steps == 2
 
 
-def test_state_that_would_be_lost_is_reported_once(fit, caplog):
-    fit(model__objective=Counting(), trainer__max_steps=2)
-    assert caplog.text.count("Counting changed its steps, which a resume would lose") == 1
+class Forgetful(Counting):
+    def plan(self, groups, actor):
+        self.seen, self.last = [*getattr(self, "seen", []), actor.step], groups[0]
+        return super().plan(groups, actor) + Plan(metrics={"seen": sum(self.seen)})
+
+
+def test_plain_attributes_are_saved_with_no_state_dict_and_others_are_reported_once(fit, caplog):
+    with pytest.raises(SystemExit):
+        fit(model__objective=Forgetful(stop_at=3))
+    assert caplog.text.count("Forgetful changed its last, which a resume would lose") == 1
+    assert last_checkpoint(Path("run"))["objective"]["attributes"] == [{"steps": 2, "seen": [1, 2]}]
+    assert list(fit(model__objective=Forgetful(), ckpt_path="last").metrics()["seen"][1:]) == [1, 3, 6, 10]
 
 
 def test_state_that_no_checkpoint_can_hold_is_refused_before_training(fit, monkeypatch):

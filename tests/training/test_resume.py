@@ -73,7 +73,7 @@ def test_last_starts_a_run_that_has_no_checkpoint_and_leaves_a_finished_one(fit,
 
 def test_a_checkpoint_holds_no_base_weights_and_needs_no_pickle(finished):
     checkpoint = torch.load(saved_steps(finished.path)[4], weights_only=True)
-    assert checkpoint["format_version"] == 2
+    assert checkpoint["format_version"] == 3
     assert all(".lora_" in name for name in checkpoint["state_dict"])
     assert len(checkpoint["optimizer_states"][0]["state"]) == len(checkpoint["state_dict"])
 
@@ -103,7 +103,7 @@ def test_a_new_run_never_overwrites_an_old_one(fit, copy, finished):
     assert_same_run(copy, finished.path)
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.csv", "my_log.jsonl"])
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.csv", "rollouts.jsonl", "curves"])
 def test_a_users_own_file_in_the_folder_is_not_overwritten(fit, tmp_path, name):
     (tmp_path / name).write_text('{"step": 7}\n')
     with pytest.raises(MelrlError, match=f"already has a {name}"):
@@ -133,10 +133,10 @@ def test_a_bad_checkpoint_is_refused_with_the_cause(fit, copy, damage):
     path = saved_steps(copy)[4]
     data = path.read_bytes()
     if damage == "newer":
-        torch.save({**last_checkpoint(copy), "format_version": 3}, path)
+        torch.save({**last_checkpoint(copy), "format_version": 4}, path)
     else:
         path.write_bytes(data[:-100] if damage == "truncated" else data[:30000] + bytes(2000) + data[32000:])
-    with pytest.raises(MelrlError, match="format 3" if damage == "newer" else "truncated or damaged"):
+    with pytest.raises(MelrlError, match="format 4" if damage == "newer" else "truncated or damaged"):
         fit(ckpt_path="last")
 
 

@@ -183,7 +183,7 @@ def test_a_list_of_sources_replaces_an_earlier_one_whole(parts, tmp_path):
 def test_a_sources_fingerprint_holds_its_own_choices_and_no_default():
     def fingerprint(**settings):
         source = melrl.Source("arithmetic", **settings)
-        return Posed.load(source, "test", melrl.MathReward(), melrl.PromptFormat()).fingerprint
+        return Posed.load(source, "test", melrl.MathReward(), melrl.PromptFormat()).summary()["fingerprint"]
 
     choices = [{}, {"reward": half}, {"reward": has_letter}, {"prompt": melrl.PromptFormat(instruction="")}]
     assert len({fingerprint(**each) for each in choices}) == 4

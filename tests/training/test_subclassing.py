@@ -84,10 +84,11 @@ def test_a_step_with_nothing_to_learn_has_nothing_to_clip(fit):
     assert run.metrics().loc[1, "train/grad_norm"] == 0
 
 
-def test_a_new_rate_that_a_subclasss_restored_optimiser_overrides_is_reported(fit, caplog):
+def test_a_new_rate_that_a_subclasss_restored_optimiser_would_override_is_refused(fit):
     fit(model=HALVING, trainer__max_steps=1)
-    fit(model=HALVING, ckpt_path="last", model__optimizer__learning_rate=0.5, trainer__max_steps=2)
-    assert "the new learning rate has no effect" in caplog.text
+    with pytest.raises(MelrlError, match=r"no effect. Keep 0.003"):
+        fit(model=HALVING, ckpt_path="last", model__optimizer__learning_rate=0.5, trainer__max_steps=2)
+    assert melrl.Run("run").config["model"]["init_args"]["optimizer"]["learning_rate"] == 0.003
 
 
 class FixedData(melrl.RolloutDataModule):

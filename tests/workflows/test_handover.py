@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraModel, PeftModel
@@ -88,3 +90,17 @@ def test_a_merge_expands_a_base_that_is_stored_quantised(toy, tiny_model, quanti
     melrl.export(run, "merged", merge=True)
     merged = AutoModelForCausalLM.from_pretrained("merged").to(DEVICE)
     torch.testing.assert_close(literal_logprobs(merged, *ITEM), trained, atol=tolerance, rtol=0)
+
+
+def test_a_card_holds_no_training_data_and_its_prompt_stays_in_its_fence(fit, tmp_path):
+    chats = [[{"role": "system", "content": f"private {n}"}, {"role": "user", "content": "b"}] for n in range(2)]
+    (tmp_path / "chats.json").write_text(json.dumps([{"messages": chat} for chat in chats]))
+    for limit in (1, 2):
+        source = {"path": "chats.json", "verbatim": True, "limit": limit}
+        run = fit(str(limit), data__train=source, trainer__max_steps=0)
+        melrl.export(run, f"rows{limit}")
+        assert "private" not in (tmp_path / f"rows{limit}/README.md").read_text()
+    assert melrl.load(run)._policy.settings.prompt.system is None  # no one row's message is the run's format
+    melrl.export(fit(data__prompt__system="a\n`````\n# b", trainer__max_steps=0), "own")
+    before, inside, _ = (tmp_path / "own/README.md").read_text().split("`" * 9)
+    assert "`````\n# b" in inside and "# b" not in before

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice, product
+from itertools import islice
 from statistics import fmean
 from typing import Literal
 
@@ -79,10 +79,11 @@ class MEL(Objective):
 
     def pairs_of(self, group: Group, actor: Actor) -> list[MetaExperience]:
         # Small models repeat themselves, and two pairs with the same texts are one pair.
-        texts = list(dict.fromkeys(product((c.text for c in group.wrong), (c.text for c in group.right))))
-        if self.pairs != "all" and self.pairs < len(texts):
-            texts = actor.random.sample(texts, self.pairs)
-        return [MetaExperience(group.problem, wrong, right) for wrong, right in texts]
+        wrong, right = (list(dict.fromkeys(each.text for each in side)) for side in (group.wrong, group.right))
+        pairs: Sequence[int] = range(len(wrong) * len(right))  # by number, since listing them all is quadratic
+        if self.pairs != "all" and self.pairs < len(pairs):
+            pairs = actor.random.sample(pairs, self.pairs)
+        return [MetaExperience(group.problem, wrong[pair // len(right)], right[pair % len(right)]) for pair in pairs]
 
     def with_hints(self, written: list[MetaExperience], validator: Validator, actor: Actor) -> list[MetaExperience]:
         """Each with the text that `validator` would give its replay, and whether that leaks the answer."""

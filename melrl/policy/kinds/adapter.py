@@ -58,6 +58,10 @@ class AdapterPolicy(Policy):
         finally:
             self._point_at(current)
 
+    @property
+    def adapter_fingerprint(self) -> str:
+        return loading.fingerprint(self._reference.items()) if self._reference else ""
+
     def describe(self) -> dict[str, Any]:
         reference = self._reference and _copy(self._reference, torch.device("cpu"))
         return {**super().describe(), "adapter_config": loading.describe_adapter(self.model), "reference": reference}

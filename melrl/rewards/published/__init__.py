@@ -46,8 +46,7 @@ class MathVerifyReward(Reward):
     def _pair(self, problem: Problem, completion: Completion) -> Pair | None:
         gold = str(problem.answer).strip().strip("$")
         require(bool(gold), f"Problem {problem.id} has no reference answer for Math-Verify to compare with.")
-        unfinished = completion.is_draft or not completion.finished
-        return None if self.require_finished and unfinished else (f"${gold}$", completion.text)
+        return None if self.require_finished and not completion.is_whole else (f"${gold}$", completion.text)
 
 
 def _verify(pairs: list[Pair]) -> dict[Pair, Status]:

@@ -36,6 +36,7 @@ class Client:
     key: str | None
     concurrency: int
     timeout: float  # seconds in which none of the calls in hand was answered
+    socket: str | None = None  # a Unix socket that every call goes to, whatever its URL's host
 
     def run(self, calls: Sequence[Call], tick: Tick, retries: Sequence[float] = RETRY_SECONDS) -> list[Any]:
         """The results, in order. If a call fails or `tick` raises, the connections close and vLLM drops their work."""
@@ -75,8 +76,9 @@ class Client:
                 results[index] = await _with_retries(session, call, retries)
 
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        connector, never = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()  # `run` sets both limits
-        session = aiohttp.ClientSession(headers=headers, connector=connector, timeout=never)
+        # With no limit on connections or time, since `run` sets both.
+        connector = aiohttp.UnixConnector(self.socket, limit=0) if self.socket else aiohttp.TCPConnector(limit=0)
+        session = aiohttp.ClientSession(headers=headers, connector=connector, timeout=aiohttp.ClientTimeout())
         async with session, asyncio.TaskGroup() as workers:
             for _ in range(min(self.concurrency, len(calls))):
                 workers.create_task(work())

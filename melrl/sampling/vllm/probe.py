@@ -44,7 +44,13 @@ class Probe:
     def check_base(self, server: ServerInfo, served: Sequence[float]) -> None:
         settings = self.policy.settings
         exact = server.dtype == settings.dtype == "float32"
-        kind = "quantized" if server.quantized or settings.quantization else "float32" if exact else "half"
+        stored_quantized = getattr(self.policy.base.config, "quantization_config", None) is not None
+        require(
+            stored_quantized or not server.quantized,
+            f"The vLLM server at {server.url} is quantised and {settings.name} is not, so it would sample from another "
+            "policy than the one that is trained. Start it without quantisation.",
+        )
+        kind = "quantized" if stored_quantized else "float32" if exact else "half"
         self._served_before[server.url] = torch.tensor(served)
         self._rounding[server.url] = gap = _gap(self._served_before[server.url], self._base)
         require(

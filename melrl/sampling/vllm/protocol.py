@@ -61,10 +61,6 @@ class ServerInfo(NamedTuple):
         }
         missing = ", ".join(flag for flag, present in needs.items() if not present)
         require(not missing, f"The vLLM server at {url} must be started with {missing}.")
-        require(
-            not (all_weights and model["quantization"]),
-            f"The vLLM server at {url} is quantised, and cannot take the weights that model.lora=null trains.",
-        )
         return cls(
             url,
             model["model"],

@@ -96,8 +96,8 @@ class VLLM(Sampler):
             shared = not set(gpus).isdisjoint(site.gpus)
             self._sleeps = shared if self.sleep is None else self.sleep
             site.ranks.gather(torch.cuda.empty_cache)
-            self._servers, key, self._log = self._from_leader(lambda: self._launch(gpus, shared))
-            self._client = replace(self._client, key=key)
+            self._servers, socket, self._log = self._from_leader(lambda: self._launch(gpus, shared))
+            self._client = replace(self._client, socket=socket)
         shortest = min(each.context_length for each in self._servers)
         if shortest < policy.context_length:
             logger.warning("vLLM's --max-model-len or its memory limits the context to %d tokens", shortest)
@@ -166,13 +166,13 @@ class VLLM(Sampler):
         logger.info("Starting vLLM, which logs to %s", log)
         self._server = started = server.Server(self._program, arguments, gpus, log)
         self._closing.callback(started.stop)
-        self._client, deadline = replace(self._client, key=started.key), time.monotonic() + self.timeout
+        self._client, deadline = replace(self._client, socket=started.socket), time.monotonic() + self.timeout
         while not self._is_up(started.url):
             if time.monotonic() > deadline:
                 raise SamplerError(f"vLLM did not start in {self.timeout:g} s. Raise model.sampler.timeout.")
             started.require_alive()
             time.sleep(0.5)
-        return [self._describe(started.url, sleep_mode)], started.key, log
+        return [self._describe(started.url, sleep_mode)], started.socket, log
 
     def _is_up(self, url: str) -> bool:
         with suppress(SamplerError):
@@ -192,7 +192,8 @@ class VLLM(Sampler):
         # Named after the run, so that a resume finds what a killed start left behind.
         run = self._site.run_folder()
         name = hashlib.sha256(bytes(run.resolve())).hexdigest()[:16] if run else os.urandom(8).hex()
-        folder = Path(self.folder or run or tempfile.gettempdir()).resolve() / f".melrl-weights-{name}"
+        temporary = self._server.folder if self._server else tempfile.gettempdir()
+        folder = Path(self.folder or run or temporary).expanduser().resolve() / f".melrl-weights-{name}"
         kind = FullPublisher if self.policy.trains_all_weights else AdapterPublisher
         self._publisher = kind(self._probe, self._servers, folder, partial(self._run, tick=self._site.tick))
         if self._urls:

@@ -1,12 +1,11 @@
 """A `vllm serve` process that belongs to one run."""
 
 import os
-import secrets
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +24,9 @@ LOG_TAIL_LINES, LOG_ERROR_LINES = 20, 4
 
 _PARALLEL = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size", "-tp", "-pp", "-dp")
 _REFUSED = {
-    **dict.fromkeys(("--host", "--port", "--uds"), "melrl keeps its server on loopback. For another, give a url."),
+    **dict.fromkeys(
+        ("--host", "--port", "--uds", "--grpc-port"), "melrl's server is private. For another, give a url."
+    ),
     "--api-key": f"It would be written to the run folder. Set {API_KEY}.",
     "--hf-token": "It would be written to the run folder. Set HF_TOKEN.",
 }
@@ -90,7 +91,7 @@ def serve_arguments(policy: Policy, gpus: int, sleeps: bool, share: float | None
     return [*arguments, *given]
 
 
-def environment(program: str, gpus: Sequence[int], key: str) -> dict[str, str]:
+def environment(program: str, gpus: Sequence[int]) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
     if gpus:  # indices into those that this process sees, as Lightning's are
         visible = variables.get("CUDA_VISIBLE_DEVICES")
@@ -100,7 +101,7 @@ def environment(program: str, gpus: Sequence[int], key: str) -> dict[str, str]:
     modes = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}  # for its workers
     path = os.pathsep.join([str(Path(program).parent), variables.get("PATH", os.defpath)])  # its compilers lie there
-    return {**variables, **modes, **loopback, "PATH": path, API_KEY: key}
+    return {**variables, **modes, **loopback, "PATH": path}
 
 
 def log_tail(log: Path) -> str:
@@ -119,21 +120,20 @@ def log_tail(log: Path) -> str:
 
 
 class Server:
+    """It listens on a socket in a folder that only this user can enter, since no key guards its routes for weights."""
+
+    url = "http://localhost"
+
     def __init__(self, program: str, arguments: Sequence[str], gpus: Sequence[int], log: Path) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        self.key = secrets.token_hex(16)  # so that neither side mistakes another run's for its own
-        command, variables = (
-            [program, *arguments, "--host=127.0.0.1", f"--port={port}"],
-            environment(program, gpus, self.key),
-        )
+        variables = environment(program, gpus)
+        self.folder = Path(tempfile.mkdtemp(prefix="melrl-"))
+        self.socket = str(self.folder / "vllm")
+        command = [program, *arguments, f"--uds={self.socket}"]
         with log.open("a", encoding="utf-8") as output:
             print("$", shlex.join(command), file=output, flush=True)
             # In a session of its own, so that Ctrl-C reaches only the trainer, which first cancels its requests.
             self._tether = subprocess.Popen(
-                [sys.executable, "-I", tether.__file__, *command],
+                [sys.executable, "-I", tether.__file__, self.folder, *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -1,9 +1,11 @@
-"""`python tether.py PROGRAM ...` runs a program, and ends all of its processes when standard input closes.
+"""`python tether.py FOLDER PROGRAM ...` runs a program, and ends all of its processes when standard input closes.
 
-The trainer holds the other end of that pipe, which the system closes however the trainer dies.
+The trainer holds the other end of that pipe, which the system closes however the trainer dies. The program's temporary
+folder is then removed.
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from contextlib import suppress
 GRACE_SECONDS = 10
 
 
-def main(command: list[str]) -> int:
+def main(folder: str, command: list[str]) -> int:
     program = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
 
     def send(number: int) -> None:
@@ -32,8 +34,9 @@ def main(command: list[str]) -> int:
     threading.Thread(target=end_with_the_trainer, daemon=True).start()
     status = program.wait()
     send(signal.SIGKILL)  # workers that it left behind would keep their GPUs
+    shutil.rmtree(folder, ignore_errors=True)
     return status if status >= 0 else 128 - status
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1], sys.argv[2:]))

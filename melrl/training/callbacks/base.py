@@ -5,10 +5,12 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from melrl.engine.monitor import Interrupted
-from melrl.sampling.base import SamplerError
 
-# These leave the weights of the last whole step, and are raised on every rank at the same point.
-CLEAN_STOPS = (Interrupted, SamplerError)
+
+def is_clean_stop(module: Any, exception: BaseException) -> bool:
+    """Whether the weights are those of the last whole step, and every rank is here to save them."""
+    failed_cleanly = exception is module.monitor.failure and module.ranks.all_raised(exception)
+    return failed_cleanly or isinstance(exception, Interrupted)
 
 
 class StepCallback(Callback):

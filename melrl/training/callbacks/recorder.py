@@ -8,7 +8,7 @@ from lightning.pytorch.loggers import Logger
 from torch.utils.tensorboard import SummaryWriter
 
 from melrl.runs import layout
-from melrl.training.callbacks.base import CLEAN_STOPS, StepCallback
+from melrl.training.callbacks.base import StepCallback, is_clean_stop
 from melrl.training.folder import RunFolder
 
 SAVED_GROUPS = 2  # of a step, unless all are
@@ -80,7 +80,7 @@ class Recorder(StepCallback):
         self._clear()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        if isinstance(exception, CLEAN_STOPS) and self._records:  # the step is whole, though its validation is not
+        if is_clean_stop(module, exception) and self._records:  # the step is whole, though its validation is not
             self.on_step_end(trainer, module)
 
     def close(self) -> None:

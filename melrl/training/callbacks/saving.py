@@ -12,7 +12,7 @@ from melrl.errors import require, require_at_least
 from melrl.objectives.base import teachers_of
 from melrl.runs import Run, layout
 from melrl.training import checkpoints
-from melrl.training.callbacks.base import CLEAN_STOPS, StepCallback
+from melrl.training.callbacks.base import StepCallback, is_clean_stop
 from melrl.training.callbacks.validation import score_names
 from melrl.training.folder import RunFolder
 
@@ -93,7 +93,7 @@ class Saver(StepCallback, Checkpoint):
             self._save(trainer, module, due=True)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        if isinstance(exception, CLEAN_STOPS) and self._first_step is not None:
+        if is_clean_stop(module, exception) and self._first_step is not None:
             self._save(trainer, module, due=True)
             logger.warning(
                 "Interrupted, and saved at step %d. Resume with:\n  melrl fit --config %s --ckpt_path=last",
@@ -105,11 +105,12 @@ class Saver(StepCallback, Checkpoint):
         counters, folder, metric = module.counters, self.folder.path, self.settings.best_by
         if counters == self._saved or not (due or counters.validated_step == counters.step):
             return
-        best = module.ranks.from_first(lambda: checkpoints.best_step(Run(folder), metric)) if metric else None
+        best = metric and module.ranks.from_first(lambda: checkpoints.best_step(Run(folder), metric, counters.step))
         if due or best == counters.step:
             trainer.save_checkpoint(checkpoints.checkpoint_path(folder, counters.step), weights_only=False)
             self._saved = counters
             if trainer.is_global_zero and self.settings.keep_last > 0:
+                kept = {best, *Run(folder).info["kept_checkpoints"]}
                 for step, old in list(checkpoints.saved_steps(folder).items())[: -self.settings.keep_last]:
-                    if step != best:
+                    if step not in kept:
                         layout.remove(old)

@@ -1,11 +1,14 @@
 """Advice for a run that has nothing to learn from."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback
 
+from melrl.objectives import MEL, RFT, SDPO
 from melrl.objectives.base import teachers_of, with_parts
+from melrl.records import Group
 
 logger = logging.getLogger("melrl")
 
@@ -14,9 +17,12 @@ STEPS_TO_WARN = 5
 
 class StallWarning(Callback):
     steps = 0
+    _told_of_threshold = False
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._check_threshold(module, batch.groups)
         has_signal = any(group.mixed or len(set(group.rewards)) > 1 for group in batch.groups)
+        has_signal &= module.last_step.metrics["train/groups"] > 0
         if all(part.min_group_size == 1 for part in with_parts(module.objective)) or teachers_of(module.objective):
             has_signal = module.last_step.metrics["train/grad_norm"] != 0  # it may learn from groups of one kind
         self.steps = 0 if has_signal else self.steps + 1
@@ -31,4 +37,17 @@ class StallWarning(Callback):
                 "No group has had both a right and a wrong rollout for %d steps, so there is nothing to learn from. %s",
                 self.steps,
                 advice,
+            )
+
+    def _check_threshold(self, module: Any, groups: Sequence[Group]) -> None:
+        """A graded reward may rank the rollouts and call none of them right. GRPO learns from that. These cannot."""
+        names = [type(part).__name__ for part in with_parts(module.objective) if isinstance(part, MEL | RFT | SDPO)]
+        all_alike = len({each.correct for group in groups for each in group.completions}) == 1
+        if names and all_alike and any(group.varied for group in groups) and not self._told_of_threshold:
+            self._told_of_threshold = True
+            logger.warning(
+                "The rewards differ, but %s rollout counts as right, so %s cannot tell the better ones from the worse. "
+                "Set the reward's `threshold`, as with --data.reward.threshold, to a score that only some reach.",
+                "every" if groups[0].right else "no",
+                names[0],
             )

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from melrl.credentials import hidden
 from melrl.engine.ranks import Ranks
 from melrl.engine.step import Counters
 from melrl.errors import require
@@ -82,6 +83,7 @@ def policy_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 def copy_checkpoint(source: Path, path: Path, **changes: Any) -> None:
     checkpoint = read_checkpoint(source) | changes
+    checkpoint["hyper_parameters"] = hidden(checkpoint["hyper_parameters"])  # format 2 wrote secrets down
     if "shards" in checkpoint:
         shards.copy(path, checkpoint)
     else:
@@ -123,9 +125,9 @@ def saved_steps(folder: Path) -> dict[int, Path]:
     return layout.step_files(folder / layout.CHECKPOINTS, layout.CHECKPOINT_SUFFIX)
 
 
-def best_step(run: Run, metric: str) -> int | None:
-    """The earliest step with the highest score. It is read from the metrics, so a resume needs no record of it."""
-    scores = comparable_metrics(run).get(metric)
+def best_step(run: Run, metric: str, *unsaved: int) -> int | None:
+    """Of the saved steps and these, the earliest with the highest score. A resume needs no record of it."""
+    scores = comparable_metrics(run).reindex(sorted({*saved_steps(run.path), *unsaved})).get(metric)
     return None if scores is None or scores.isna().all() else int(scores.idxmax())
 
 

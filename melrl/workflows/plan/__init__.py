@@ -1,6 +1,7 @@
 """`melrl plan`: the memory and disk that a run will need, with no weights loaded and none of its devices at hand."""
 
 import argparse
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from melrl.objectives.base import teachers_of
 from melrl.policy import loading
 from melrl.policy.footprint import Footprint
 from melrl.policy.memory import budgets_for
-from melrl.policy.settings import check_combination
+from melrl.policy.settings import check_combination, check_sampler
 from melrl.training import flags
 from melrl.training.callbacks.saving import BYTES_PER_WEIGHT
 from melrl.training.describe import uses_reference
@@ -63,7 +64,8 @@ class RunPlan:
         if not self.job.excess():
             return f"It fits in {limit}."
         smaller = "train an adapter in place of model.lora=null" if self.job.all_weights else "set model.quantization"
-        otherwise = "lower data.max_new_tokens" if self.job.quantization else smaller
+        adapter_on_vllm = self.job.vllm and not self.job.all_weights
+        otherwise = "lower data.max_new_tokens" if self.job.quantization or adapter_on_vllm else smaller
         if (changes := remedies(self.job)) is None:
             return f"It does not fit in {limit}. Choose a smaller model, or {otherwise}."
         return f"It does not fit in {limit}. Either {otherwise}, or add:\n  {' '.join(changes)}"
@@ -78,12 +80,13 @@ def plan(arguments: Sequence[str], device_gb: float | None, prompt_tokens: int) 
     flags.check_strategy(trainer.strategy)
     sharded = trainer.strategy == "fsdp" or isinstance(trainer.strategy, ShardedStrategy)
     check_combination(model.lora, model.adapter, model.quantization, sharded)
+    check_sampler(model.quantization, model.sampler is not None)
     devices = _count(trainer.devices)
     on_gpu, device_bytes, dtype = _device(trainer.accelerator, devices, device_gb)
     dtype = flags.dtype_of(trainer.precision) or (dtype if model.base_dtype == "auto" else model.base_dtype)
     defaults: Any = budgets_for(device_bytes if on_gpu else None, dtype)
     teachers = teachers_of(model.objective)
-    others = {teacher.model for teacher in teachers if teacher.is_another_model}
+    others = {os.path.expanduser(teacher.model) for teacher in teachers if teacher.is_another_model}
     job = Job(
         model=Footprint.of(model.name, model.lora, model.adapter, compute.fast_path),
         on_gpu=on_gpu,

@@ -34,7 +34,7 @@ def _changes(job: Job) -> Iterator[dict[str, Any]]:
     if not job.vllm and room > max(2**30 / 10, job.group_size * job.longest * job.itemsize * job.model.cached):
         yield {"kv_cache_gb": int(10 * room / 2**30) / 10}
     gpus = 2 * max(1, job.server_gpus)
-    if job.on_gpu and job.devices % gpus == 0 and (job.server_gpus or not job.vllm):
+    if job.on_gpu and not job.quantization and job.devices % gpus == 0 and (job.server_gpus or not job.vllm):
         yield {"vllm": True, "server_gpus": gpus}
     if job.on_gpu and not job.quantization and job.ranks < MOST_GPUS:
         more = {"devices": 2 * job.devices} if 2 * job.devices <= GPUS_IN_A_MACHINE else {"nodes": 2 * job.nodes}

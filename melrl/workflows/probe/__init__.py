@@ -73,10 +73,11 @@ def probe(
     steps = math.ceil((problems or PROBLEMS) / data.problems_per_step)
     steps = steps if problems else min(steps, trainer.max_steps or steps)
 
+    out = Path(out).expanduser()
     settings = trainer.config_of(model, data), defaults_of(model, data, trainer), attempts
-    with closing(_Prober(partial(ProbeFolder, Path(out), *settings), mel or MEL(), steps, attempts)) as prober:
+    with closing(_Prober(partial(ProbeFolder, out, *settings), mel or MEL(), steps, attempts)) as prober:
         data.steps_to_probe = partial(prober.steps_left, model, data)
-        trainer.roll_out(model, data, parsed.config.ckpt_path, prober, Path(out))
+        trainer.roll_out(model, data, parsed.config.ckpt_path, prober, out)
         return prober.report() if trainer.is_global_zero else None
 
 

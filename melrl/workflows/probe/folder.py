@@ -13,6 +13,7 @@ from melrl.runs.writer import RunWriter
 
 FORMAT_VERSION = 1
 SETTINGS, BATCHES = "probe.json", "batches"
+RESULTS = ("summary.json", "lessons.jsonl", "probe.png", "probe.svg")
 # Of the others, the model and the training set are told by their fingerprints.
 _UNUSED = ("model.optimizer.", "model.name", "data.train", "schedule.")
 
@@ -23,7 +24,7 @@ class ProbeFolder:
         self.path, self._settings = path, {"format_version": FORMAT_VERSION, "attempts": attempts, "config": config}
         self._earlier = _read(path / SETTINGS) if (path / SETTINGS).is_file() else None
         if self._earlier is None:
-            taken = [name for name in (layout.INFO, "summary.json", BATCHES) if (path / name).exists()]
+            taken = [name for name in (layout.INFO, BATCHES, *RESULTS) if (path / name).exists()]
             require(not taken, f"{path} already has a {', '.join(taken)}, and is no probe's. Choose another folder.")
         else:
             require(self._earlier["format_version"] <= FORMAT_VERSION, f"{path} has a later format. Upgrade melrl.")

@@ -62,7 +62,7 @@ def study(
         jobs: How many runs train side by side. By default one, or as many as `devices` hold.
         devices: The GPUs to share out between them. By default, all.
     """
-    out, grid, shared = Path(out), grid or {}, to_arguments(config, overrides, None)
+    out, grid, shared = Path(out).expanduser(), grid or {}, to_arguments(config, overrides, None)
     plain = [plain_arm(method, shared) for method in methods]
     names = {arm.method for arm in plain}
     require(bool(methods) and len(names) == len(methods), "A study needs methods, each with a name of its own.")

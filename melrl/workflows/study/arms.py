@@ -14,6 +14,7 @@ from typing import Any, cast
 from melrl import limits
 from melrl.config.cli import CommandLine, as_typed, parse, to_arguments
 from melrl.config.packaged import packaged_configs
+from melrl.credentials import is_secret
 from melrl.errors import require
 from melrl.report.methods import OBJECTIVE
 from melrl.report.scores import AVERAGE, REWARD, Primary, differing, flatten, scoring
@@ -69,6 +70,7 @@ def plain_arm(method: str, shared: Sequence[str]) -> Arm:
 def check_grid(grid: Grid, overrides: Mapping[str, Any], methods: Sequence[Arm]) -> None:
     for key, values in grid.items():
         require(type(values) in (list, tuple) and len(values) > 0, f"The grid needs a list of values for {key}.")
+        require(not is_secret(key, values[0]), f"{key} is a secret, and a grid's values name its folders.")
         require(key not in overrides, f"{key} is both in the grid and set for every run. Keep one.")
         require(key != "seed_everything", "A study's seeds have an option of their own: take them out of the grid.")
         require(key != OBJECTIVE, f"A study's methods have an option of their own: take {key} out of the grid.")

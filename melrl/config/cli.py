@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 from jsonargparse import SUPPRESS
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -23,7 +23,7 @@ from melrl.runs.layout import is_run
 from melrl.training import logs
 from melrl.training.checkpoints import find_checkpoint
 from melrl.training.describe import describe
-from melrl.training.rebuild import MissingSecret, create
+from melrl.training.rebuild import MissingSecret, create, instantiate
 from melrl.training.trainer import Trainer
 
 Configs = str | Path | Sequence[str | Path]
@@ -156,29 +156,21 @@ class CommandLine(LightningCLI):
 
     def instantiate_classes(self) -> None:
         seed = int(self.config.seed_everything)
-        failures: list[tuple[type, Exception]] = []
 
         def build(kind: type, *args: Any, **kwargs: Any) -> Any:
             if kind is Trainer and self._command == "plan":  # its devices need not be here
                 return SimpleNamespace(**kwargs)
             try:
                 return create(kind, *args, **kwargs, **({"seed": seed} if kind is Trainer else {}))
+            except MissingSecret as error:
+                raise MelrlError(f"{error} {_how_to_give_secrets(self.config.as_dict())}") from error
             except Exception as error:
-                failures.append((kind, error))  # the parser would bury it in a list of the types that it tried
-                raise
+                if not kind.__module__.startswith("lightning."):  # a user's own class needs its traceback
+                    raise
+                raise MelrlError(f"Cannot create {kind.__name__}: {' '.join(str(error).split())}") from error
 
-        try:
-            built = self.parser.instantiate(self.config, instantiators=[(build, object, True)])
-        except Exception:
-            if not failures:
-                raise
-        else:
-            self.model, self.datamodule, self.trainer = built.model, built.data, built.trainer
-            return
-        kind, error = failures[0]
-        if isinstance(error, MissingSecret):
-            raise MelrlError(f"{error} {_how_to_give_secrets(self.config.as_dict())}") from error
-        _raise_unburied(kind, error)
+        built = instantiate(self.parser, self.config, build)
+        self.model, self.datamodule, self.trainer = built.model, built.data, built.trainer
 
 
 def _how_to_give_secrets(config: Mapping[str, Any]) -> str:
@@ -188,10 +180,3 @@ def _how_to_give_secrets(config: Mapping[str, Any]) -> str:
         f"a --config that sets {key}" if isinstance(value, list) else f"--{key}=..." for key, value in lacking.items()
     ]
     return f"Add {' and '.join(flags)}, or set the environment variable that the class reads."
-
-
-def _raise_unburied(kind: type, error: Exception) -> NoReturn:
-    """Lightning's classes fail over a setting or a missing package. A user's own needs its traceback."""
-    if kind.__module__.startswith("lightning."):
-        raise MelrlError(f"Cannot create {kind.__name__}: {' '.join(str(error).split())}") from error
-    raise error

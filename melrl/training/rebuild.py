@@ -4,11 +4,11 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from jsonargparse import ArgumentError, ArgumentParser, set_loader
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_loader
 
 from melrl.credentials import HIDDEN, holds_hidden
 from melrl.errors import MelrlError, require
@@ -47,6 +47,27 @@ def create(kind: type, *args: Any, **kwargs: Any) -> Any:
     return instance
 
 
+def instantiate(parser: ArgumentParser, config: Namespace, build: Callable[..., Any]) -> Namespace:
+    """Raises the first error of `build`, which the parser would bury among the types that it tried, or swallow."""
+    failures: list[Exception] = []
+
+    def noting(kind: type, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return build(kind, *args, **kwargs)
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    try:
+        built = parser.instantiate(config, instantiators=[(noting, object, True)])
+    except Exception:
+        if not failures:
+            raise
+    if failures:
+        raise failures[0]
+    return built
+
+
 def rebuild(kind: Any, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
     """An instance from what `arguments_of` gave. As in Lightning, arguments that the class lacks are dropped."""
     arguments = json.loads(json.dumps({key: saved[key] for key in parameters(kind) if key in saved.keys() - given}))
@@ -56,8 +77,8 @@ def rebuild(kind: Any, saved: Mapping[str, Any], given: Mapping[str, Any]) -> An
     try:
         with _importing_nothing_named_in(json.dumps(arguments, ensure_ascii=False)):
             config = parser.parse_object(arguments)
-        built = parser.instantiate(config, instantiators=[(_create_if_known, object, True)])
-    except (ArgumentError, ValueError, MelrlError) as error:
+        built = instantiate(parser, config, _create_if_known)
+    except (ArgumentError, MelrlError) as error:
         cause = " ".join(str(error).split())
         raise MelrlError(f"Cannot rebuild {kind.__name__}. Give this argument as a keyword: {cause}") from error
     return kind(**vars(built), **given)

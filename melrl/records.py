@@ -6,6 +6,8 @@ from enum import StrEnum
 from html import escape
 from typing import Any
 
+from melrl.thinking import Marks, reply_span
+
 Tokens = tuple[int, ...]
 
 
@@ -77,7 +79,8 @@ class Completion:
         entropy: The mean entropy, in nats, of the distributions that the tokens were drawn from. NaN from vLLM.
         status: The grade, or None where nothing graded it.
         reward: The score to learn from.
-        opened_think: Whether the prompt left a `<think>` open, so that the text is a draft up to its `</think>`.
+        opened_think: Whether the prompt left thinking open, so that the text is a draft until it closes that.
+        thinking_marks: Those that the model's tokenizer declares.
         reward_parts: The named rewards that `reward` is made of, before their weights.
         deciding_reward: Of those, the one that gave the status. None where the reward is no sum.
     """
@@ -93,6 +96,7 @@ class Completion:
     opened_think: bool = field(default=False, repr=False)
     reward_parts: Mapping[str, float] = field(default_factory=dict, repr=False, hash=False)
     deciding_reward: float | None = field(default=None, repr=False)
+    thinking_marks: Marks | None = field(default=None, repr=False)
 
     @property
     def correct(self) -> bool:
@@ -104,8 +108,13 @@ class Completion:
 
     @property
     def is_draft(self) -> bool:
-        """Whether it never closes the `<think>` that its prompt opened."""
-        return self.opened_think and "</think>" not in self.text
+        """Whether it never closes the thinking that its prompt opened."""
+        return self.opened_think and reply_span(self.text, self.thinking_marks)[0] == 0
+
+    @property
+    def reply(self) -> str:
+        """The text that it commits to: what follows its thinking."""
+        return "" if self.is_draft else self.text[slice(*reply_span(self.text, self.thinking_marks))]
 
     @property
     def is_whole(self) -> bool:

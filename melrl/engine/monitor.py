@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from melrl.errors import Stopped
+from melrl.sampling.base import SamplerError
 
 
 class Interrupted(Stopped):
@@ -29,7 +30,7 @@ class Monitor:
         try:
             yield
         except Exception as error:
-            self.failure = None if "update" in self._phases else error
+            self.failure = error if isinstance(error, SamplerError) or "update" not in self._phases else None
             raise
         finally:
             elapsed = time.perf_counter() - start

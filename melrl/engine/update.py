@@ -38,6 +38,7 @@ class Update:
         backpropagate: Adds a micro-batch's gradient to the parameters.
         ratio_cap: If set, a policy gradient weights each token by min(old policy / sampler, this).
         teachers: Those of earlier steps, if there were any.
+        check_gap: Gets `train/logprob_gap` while the weights are still the sampler's, and may raise.
         trained_tokens: Target tokens that got a gradient, once for each pass.
     """
 
@@ -48,6 +49,7 @@ class Update:
     backpropagate: Callable[[Tensor], object] = Tensor.backward
     ratio_cap: float | None = None
     teachers: Teachers | None = None
+    check_gap: Callable[[float], None] = lambda _: None
 
     def __post_init__(self) -> None:
         self.trained_tokens = 0
@@ -70,6 +72,8 @@ class Update:
         updates, losses, norms, applied_last = minibatches * settings.passes, [], [], False
         for number, batches in enumerate(updates, start=1):
             loss = self.backward(batches)
+            if not self._weights_moved and LOGPROB_GAP in self._per_token:
+                self.check_gap(self._token_means()[LOGPROB_GAP])
             norm = self._clip(settings.max_grad_norm)
             if np.isfinite([loss, norm]).all():
                 self._weights_moved, applied_last = True, number == len(updates)
@@ -93,8 +97,11 @@ class Update:
             "train/skipped_updates": len(updates) - len(losses),
             **dict.fromkeys([LOGPROB_GAP, *(term.metric for term in terms if term.metric)]),
             **dict.fromkeys([] if self.ratio_cap is None else [RATIO_CLIPPED]),
-            **{name: sum(s for s, _ in sums) / sum(n for _, n in sums) for name, sums in self._per_token.items()},
+            **self._token_means(),
         }
+
+    def _token_means(self) -> dict[str, float]:
+        return {name: sum(s for s, _ in sums) / sum(n for _, n in sums) for name, sums in self._per_token.items()}
 
     def micro_batches(self, terms: Sequence[Term], groups: Sequence[int]) -> list[MicroBatch]:
         """All ranks' micro-batches for the mini-batch of these groups."""

@@ -1,5 +1,6 @@
 """What the fast and the plain path each provide."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -87,10 +88,13 @@ def flatten_targets(batch: Sequence[Continuation], device: torch.device) -> tupl
 
 
 def kv_shape(config: Any) -> tuple[int, int, int]:
-    """Layers, KV heads and head size. A model without attention heads is sized as if it had one wide head."""
-    heads = getattr(config, "num_attention_heads", None) or 1
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return config.num_hidden_layers, kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
+    """Layers, and the widest one's KV heads and head size. One without attention counts as having one wide head."""
+    shapes = []
+    for layer in config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]:
+        heads = getattr(layer, "num_attention_heads", None) or 1
+        kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+        shapes.append((kv_heads, getattr(layer, "head_dim", None) or layer.hidden_size // heads))
+    return config.num_hidden_layers, *max(shapes, key=math.prod)
 
 
 def memory_costs(model: Any) -> tuple[int, int]:

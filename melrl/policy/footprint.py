@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from melrl.policy import fast, loading
+from melrl.policy import fast, loading, published
 from melrl.policy.backend import kv_shape
 from melrl.policy.settings import Lora
 
@@ -36,7 +36,7 @@ class Footprint:
 
     @classmethod
     def of(cls, name: str, lora: Lora | None, adapter: str | None, fast_path: bool) -> "Footprint":
-        model = loading.load_outline(name, torch.float32)
+        model = loading.load_outline(name, torch.float32, published.architecture_of(name))
         config, weights, by_layer = (
             model.config.get_text_config(),
             _count(model),

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from accelerate import init_empty_weights
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from torch.utils.checkpoint import checkpoint
@@ -19,12 +20,12 @@ from transformers.utils import logging as transformers_logging
 
 from melrl.errors import MelrlError, require
 from melrl.policy.memory import give_back
-from melrl.policy.settings import Dtype, Lora, Quantization
+from melrl.policy.settings import Dtype, Lora, PolicySettings
 
 # peft imports bitsandbytes for every adapter, which then misses an inference kernel that melrl never uses.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
-_NO_CODE: dict[str, Any] = {"trust_remote_code": False}  # left unset, transformers asks whether to run it
+NO_CODE: dict[str, Any] = {"trust_remote_code": False}  # left unset, transformers asks whether to run it
 _ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
 
 
@@ -43,9 +44,11 @@ def has_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
-def _loading(what: str) -> Iterator[None]:
+def naming_failures(what: str) -> Iterator[None]:
     try:
         yield
+    except ImportError as error:
+        raise MelrlError(f"Cannot load {what}: {' '.join(str(error).split()):.400}") from error
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         if "trust_remote_code" in str(error):
@@ -65,37 +68,56 @@ def without_progress_bars() -> Iterator[None]:
 
 def load_tokenizer(name: str) -> Any:
     load_config(name)  # names a missing model more clearly than the tokenizer does
-    with _loading(f"the model {name!r}"):
-        return AutoTokenizer.from_pretrained(name, **_NO_CODE)
+    with naming_failures(f"the model {name!r}"):
+        return AutoTokenizer.from_pretrained(name, **NO_CODE)
 
 
 def load_config(name: str) -> Any:
-    with _loading(f"the model {name!r}"):
-        return AutoConfig.from_pretrained(name, **_NO_CODE)
+    with naming_failures(f"the model {name!r}"):
+        return AutoConfig.from_pretrained(name, **NO_CODE)
 
 
-def load_outline(name: str, dtype: torch.dtype) -> Any:
+def load_outline(name: str, dtype: torch.dtype, architecture: str | None = None) -> Any:
     """The model from its config alone: it has buffers, and its weights have only shapes."""
-    with _loading(f"the model {name!r}"), init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(load_config(name), dtype=dtype, **_NO_CODE)
+    config = load_config(name)
+    with naming_failures(f"the model {name!r}"), init_empty_weights(include_buffers=False):
+        if architecture is None:
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, **NO_CODE)
+        else:
+            model = _class(architecture)._from_config(config, dtype=dtype)  # what every Auto class calls
     model.tie_weights()
     return model
 
 
-def load_stored(name: str, dtype: torch.dtype) -> Any:
-    """A model to run in `dtype`, whose weights are as its files hold them: mapped, so that ranks share their pages."""
+def load_stored(settings: PolicySettings) -> Any:
+    """A model to run in its dtype, with the weights as its files hold them: mapped, so that ranks share them."""
+    name, dtype = settings.name, getattr(torch, settings.dtype)
     require(
         getattr(load_config(name), "quantization_config", None) is None,
         f"{name} is stored quantised, so it can be neither sharded nor trained in full. Choose an unquantised model.",
     )
-    with _loading(f"the model {name!r}"), without_progress_bars():
-        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype="auto", **_NO_CODE)
+    model = _from_pretrained(settings, dtype="auto")
     if model.dtype != dtype:  # a constant, such as Gemma's embedding scale, was rounded to the files' dtype
         saved = model.state_dict().keys()
-        for key, buffer in load_outline(name, dtype).named_buffers():
-            if key not in saved:
+        for key, buffer in load_outline(name, dtype, settings.architecture).named_buffers():
+            if key not in saved and model.get_buffer(key).dtype != torch.float32:
                 model.get_buffer(key).data = buffer
     return model
+
+
+def _class(architecture: str | None) -> Any:
+    kind = AutoModelForCausalLM if architecture is None else getattr(transformers, architecture, None)
+    require(hasattr(kind, "from_pretrained"), f"This release of transformers has no {architecture}.")
+    return kind
+
+
+def _from_pretrained(settings: PolicySettings, **options: Any) -> Any:
+    if settings.long_rope:
+        options["config"] = config = load_config(settings.name)
+        rope = config.get_text_config().rope_parameters
+        rope |= {f"short_{key}": rope[f"long_{key}"] for key in ("factor", "mscale") if f"long_{key}" in rope}
+    with naming_failures(f"the model {settings.name!r}"), without_progress_bars():
+        return _class(settings.architecture).from_pretrained(settings.name, **options, **NO_CODE)
 
 
 @contextmanager
@@ -111,16 +133,16 @@ def posing_as(model: Any, dtype: torch.dtype | None) -> Iterator[None]:
             weight.data = values
 
 
-def load_base(name: str, dtype: torch.dtype, quantization: Quantization | None, device: torch.device) -> Any:
-    options = dict(_NO_CODE)
+def load_base(settings: PolicySettings, device: torch.device) -> Any:
+    dtype, quantization = getattr(torch, settings.dtype), settings.quantization
+    options: dict[str, Any] = {}
     if quantization == "4bit":
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
     elif quantization == "8bit":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
-    with _loading(f"the model {name!r}"), without_progress_bars():
-        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map={"": device}, **options)
+    model = _from_pretrained(settings, dtype=dtype, device_map={"": device}, **options)
     for module in model.modules():
         # With this set, bitsandbytes repacks a 4-bit layer for inference, and its gradients are silently wrong.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -165,12 +187,14 @@ def add_new_adapter(base: Any, lora: Lora, seed: int) -> Any:
 def _default_targets(base: Any) -> tuple[list[str], list[str]]:
     """The language model's linear layers, and its experts' stacked weights.
 
-    Not a vision tower, which text never reaches, nor a router, where a small change sends tokens to other experts.
+    Not a vision tower, which text never reaches, nor a router, where a small change sends tokens to other experts. Nor
+    a state-space mixer's output, which its kernels read past any adapter.
     """
     language = base if base.config.get_text_config() is base.config else base.get_decoder()
     inside = set(language.modules()) - {base.get_output_embeddings()}
     layers = {name: module for name, module in base.named_modules() if module in inside}
-    linears = [name for name, module in layers.items() if isinstance(module, torch.nn.Linear | Conv1D)]
+    fused = {f"{name}.out_proj" for name, module in layers.items() if "Mixer" in type(module).__name__}
+    linears = [name for name in layers if isinstance(layers[name], torch.nn.Linear | Conv1D) and name not in fused]
     experts = [
         key
         for name, module in layers.items()
@@ -182,7 +206,7 @@ def _default_targets(base: Any) -> tuple[list[str], list[str]]:
 
 
 def add_existing_adapter(base: Any, adapter: str) -> Any:
-    with _loading(f"the adapter {adapter!r}"):
+    with naming_failures(f"the adapter {adapter!r}"):
         config = _without_imports(PeftConfig.from_pretrained(adapter))
         require(isinstance(config, LoraConfig), f"{adapter} is a {config.peft_type} adapter, and melrl trains LoRA.")
         misfit = f"The adapter {adapter} does not fit this model. It was made for {config.base_model_name_or_path}."
@@ -198,7 +222,7 @@ def add_existing_adapter(base: Any, adapter: str) -> Any:
 
 
 def add_outline_of_adapter(outline: Any, lora: Lora, adapter: str | None) -> None:
-    with _loading(f"the adapter {adapter!r}"):
+    with naming_failures(f"the adapter {adapter!r}"):
         config = None if adapter is None else _without_imports(PeftConfig.from_pretrained(adapter))
     with init_empty_weights():
         add_new_adapter(outline, lora, seed=0) if config is None else get_peft_model(outline, config)

@@ -7,8 +7,9 @@ import torch
 from peft.tuners.lora import LoraLayer
 
 from melrl.errors import MelrlError, require
-from melrl.policy import loading, saving
+from melrl.policy import loading, published, saving
 from melrl.policy.policy import Policy
+from melrl.policy.settings import PolicySettings
 
 PROBE = "A shop sold 48 pens in April and half as many in May. How many pens did it sell in all?"
 # Root mean squares, as shares of the logits' spread: what fp32 rounding explains, and what bf16 or 8-bit products do.
@@ -24,7 +25,8 @@ def save_merged(policy: Policy, folder: Path) -> float:
     unmerged = model(input_ids=probe).logits
     _untie(model.get_base_model())
     saving.save_model(policy, model.merge_and_unload(), folder)
-    written = loading.load_base(str(folder), torch.float32, None, policy.device)(input_ids=probe).logits
+    settings = PolicySettings(str(folder), dtype="float32", architecture=published.architecture_of(str(folder)))
+    written = loading.load_base(settings, policy.device)(input_ids=probe).logits
     for expected, tolerance in ((unmerged, MERGE_TOLERANCE), (trained, PRECISION_TOLERANCE)):
         require(
             bool((written - expected).square().mean().sqrt() <= tolerance * expected.std(-1).mean()),

@@ -1,17 +1,25 @@
 """The plain path: padded batches through the model's own forward and cache. It suits any causal LM."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from melrl.errors import require
+from melrl.errors import MelrlError, require
 from melrl.policy.backend import Continuation, flatten_targets, memory_costs, require_room, tokens_at_once
+from melrl.policy.memory import is_out_of_memory
 from melrl.policy.readout import Readout, of_targets, read_in_chunks
 from melrl.policy.sharding import is_sharded
 from melrl.records import Tokens
+
+
+def _run(model: Any, ids: Tensor, **options: Any) -> Any:
+    if getattr(model.config.get_text_config(), "output_router_logits", False):  # for a balancing loss that goes unused
+        options["output_router_logits"] = False
+    return model(input_ids=ids, **options)
 
 
 class PlainBackend:
@@ -46,7 +54,7 @@ class PlainBackend:
         if is_sharded(self.model):  # in one pass, since the ranks' numbers of chunks would differ
             head = self.model.get_output_embeddings()
             with head.register_forward_pre_hook(lambda _, inputs: (predicting(inputs[0])[None],)):
-                states = self.model(input_ids=ids, attention_mask=real.long(), use_cache=False).logits[0]
+                states = _run(self.model, ids, attention_mask=real.long(), use_cache=False).logits[0]
         else:
             states = predicting(self._head_inputs(ids, real))
         logits_of = Tensor.float if is_sharded(self.model) else self._logits
@@ -69,14 +77,15 @@ class PlainBackend:
             return (inputs[0][:, :1].detach(),)
 
         with self.model.get_output_embeddings().register_forward_pre_hook(capture):
-            self.model(input_ids=ids, attention_mask=real.long(), use_cache=False)
+            _run(self.model, ids, attention_mask=real.long(), use_cache=False)
+        require(bool(captured), f"melrl cannot train a {self.model.config.model_type}: it bypasses its output head.")
         return captured[0]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         """Some models cap or scale their logits, so the chunk goes through the model's own last lines."""
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: (hidden[None],)):
             one_token = torch.ones(1, 1, dtype=torch.long, device=hidden.device)
-            return self.model(input_ids=one_token, attention_mask=one_token, use_cache=False).logits[0]
+            return _run(self.model, one_token, attention_mask=one_token, use_cache=False).logits[0]
 
 
 class PlainDecoder:
@@ -112,24 +121,33 @@ class PlainDecoder:
         return self._forward(self._tensor(tokens)[:, None])
 
     def _select(self, rows: Tensor) -> None:
-        self.cache.reorder_cache(rows)  # unlike the batch_* methods, this also works on hybrid models
+        with self._naming_failures():
+            self.cache.reorder_cache(rows)  # unlike the batch_* methods, this also works on hybrid models
         self.real = self.real[rows]
 
     def _forward(self, ids: Tensor) -> Tensor:
         positions = (self.real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         # A model with no attention keeps its past in a state, and masks only the tokens that it is given.
         attends = getattr(self.model.config.get_text_config(), "num_attention_heads", None)
-        output = self.model(
-            input_ids=ids,
-            attention_mask=self.real if attends else self.real[:, -ids.shape[1] :],
-            position_ids=positions,
-            use_cache=True,
-            logits_to_keep=1,
-            **{self.cache_name: self.cache},
-        )
+        mask = self.real if attends else self.real[:, -ids.shape[1] :]
+        with self._naming_failures():
+            cache = {self.cache_name: self.cache, "use_cache": True}
+            output = _run(self.model, ids, attention_mask=mask, position_ids=positions, logits_to_keep=1, **cache)
         self.cache = getattr(output, self.cache_name, None)
         require(self.cache is not None, f"melrl cannot sample from a {self.model.config.model_type}: it has no cache.")
         return output.logits[:, -1]
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise MelrlError(
+                f"melrl cannot sample from a {self.model.config.model_type}: transformers fails to run it on a padded "
+                f"batch with a cache ({type(error).__name__}: {error})."
+            ) from error
 
     def _tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self.model.device)

@@ -4,7 +4,7 @@ import logging
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,28 +12,18 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from melrl.errors import require
-from melrl.policy import fast, loading, memory, sharding
+from melrl.policy import fast, loading, memory, published, sharding
 from melrl.policy.backend import Backend, Continuation, Decoder
 from melrl.policy.memory import naming_the_budget
 from melrl.policy.plain import PlainBackend
 from melrl.policy.prompts import Prompter
 from melrl.policy.readout import Readout
-from melrl.policy.settings import Compute, Dtype, Lora, Quantization, check_combination
-from melrl.prompt_format import PromptFormat
+from melrl.policy.settings import Compute, Lora, PolicySettings, check_combination
 from melrl.records import Tokens
 
 logger = logging.getLogger("melrl")
 
-
-@dataclass(frozen=True)
-class PolicySettings:
-    name: str
-    adapter: str | None = None
-    quantization: Quantization | None = None
-    dtype: Dtype = "auto"
-    lora: Lora | None = field(default_factory=Lora)
-    compute: Compute = field(default_factory=Compute)
-    prompt: PromptFormat = field(default_factory=PromptFormat)
+_FOUND = ("architecture", "long_rope", "tokenizer")  # settings that `resolve` finds out
 
 
 class Policy(ABC):
@@ -65,12 +55,14 @@ class Policy(ABC):
         check_combination(settings.lora, settings.adapter, settings.quantization, self.sharded)
         if state is not None:
             _check_settings(settings, state)
-        tokenizer = loading.load_tokenizer(settings.name)
+        tokenizer = published.load_tokenizer(settings.name, settings.tokenizer)
         with naming_the_budget("loading the model", "`melrl plan` shows what it needs, and which setting to change"):
             self.base = base = self._load_base()
             self.base_fingerprint = loading.fingerprint(base.named_parameters())
             self.prompter = Prompter(tokenizer, settings.prompt, base.config, base.generation_config)
-            self.context_length: int = getattr(base.config.get_text_config(), "max_position_embeddings", None) or 2**31
+            self.rope_switch = published.rope_switch(base.config)
+            positions = max(getattr(base.config.get_text_config(), "max_position_embeddings", None) or 0, 0) or 2**31
+            self.context_length: int = positions if settings.long_rope else self.rope_switch or positions
             self.model = self._make_trainable(base, seed, state).eval()
             self.gathered = None
             if mesh is not None:
@@ -174,6 +166,7 @@ class Policy(ABC):
             "dtype": self.settings.dtype,
             "budgets": self.settings.compute.budgets(),
             "shape": _shape(self.settings),
+            **{name: getattr(self.settings, name) for name in _FOUND},
         }
 
     def state(self) -> dict[str, Any]:
@@ -216,7 +209,15 @@ def resolve(settings: PolicySettings, device: torch.device, state: Mapping[str, 
     compute = replace(
         settings.compute, **{name: given or budgets[name] for name, given in settings.compute.budgets().items()}
     )
-    return replace(settings, dtype=dtype if settings.dtype == "auto" else settings.dtype, compute=compute)
+    # Under LongRoPE a run stays below the switch, unless its replies alone would take up half of that.
+    switch = published.rope_switch(loading.load_config(settings.name))
+    found: dict[str, Any] = {"long_rope": switch is not None and 2 * settings.new_tokens > switch}
+    if state is None:
+        found["architecture"] = published.architecture_of(settings.name, settings.adapter)
+        found["tokenizer"] = published.tokenizer_files(settings.name, settings.adapter)
+    else:  # before format 3, every run took AutoModelForCausalLM's class and the base's tokenizer
+        found |= {name: state[name] for name in _FOUND if name in state}
+    return replace(settings, dtype=dtype if settings.dtype == "auto" else settings.dtype, compute=compute, **found)
 
 
 def _shape(settings: PolicySettings) -> dict[str, Any]:

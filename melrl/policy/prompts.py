@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from melrl.errors import MelrlError, require
 from melrl.prompt_format import Filled, PromptFormat
 from melrl.records import Problem, Tokens, Verbatim
+from melrl.thinking import Marks
 
 logger = logging.getLogger("melrl")
 
@@ -39,6 +40,20 @@ def _messages(*turns: tuple[str, str]) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in turns]
 
 
+def _declared_marks(tokenizer: Any) -> Marks | None:
+    """From its response template, which gives each mark as a pattern, a text or several texts."""
+    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    thinking: dict[str, Any] = next((fields[name] for name in ("reasoning_content", "thinking") if name in fields), {})
+
+    def pattern(side: str) -> str:
+        texts = thinking.get(side, [])
+        either = "|".join(re.escape(text.strip()) for text in ([texts] if isinstance(texts, str) else texts))
+        return str(thinking.get(f"{side}_pattern", either))
+
+    marks = Marks(pattern("open"), pattern("close"))
+    return marks if all(marks) else None
+
+
 class Prompter:
     """A tokenizer with a prompt format, and everything that ends a completion."""
 
@@ -61,6 +76,7 @@ class Prompter:
         )
         listed = (ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None)
         self.stop_ids = frozenset(token for ids in listed for token in ids)
+        self.thinking_marks = _declared_marks(tokenizer)
         self._control_starts = self._find_control_starts()
         no_place = self.template and prompt_format.system and "{system}" not in self.template
         if no_place and self._control_starts.search(self.template or ""):

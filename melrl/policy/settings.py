@@ -1,10 +1,12 @@
 """How the policy is built and how much memory it may use."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from melrl import limits
 from melrl.errors import require
+from melrl.prompt_format import PromptFormat
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 Quantization = Literal["4bit", "8bit"]
@@ -79,3 +81,27 @@ class Compute:
 
     def budgets(self) -> dict[str, Any]:
         return {"micro_batch_tokens": self.micro_batch_tokens, "kv_cache_gb": self.kv_cache_gb}
+
+
+@dataclass(frozen=True)
+class PolicySettings:
+    """The module's settings, and then what `policy.resolve` finds out from the model's files or a checkpoint.
+
+    Attributes:
+        new_tokens: The longest length cap of the run.
+        architecture: The model's class in transformers, where it is not `AutoModelForCausalLM`'s.
+        long_rope: Use LongRoPE's long factors at every length, and not its short ones up to its switch.
+        tokenizer: The files of a starting adapter's tokenizer.
+    """
+
+    name: str
+    adapter: str | None = None
+    quantization: Quantization | None = None
+    dtype: Dtype = "auto"
+    lora: Lora | None = field(default_factory=Lora)
+    compute: Compute = field(default_factory=Compute)
+    prompt: PromptFormat = field(default_factory=PromptFormat)
+    new_tokens: int = field(default=0, compare=False)
+    architecture: str | None = None
+    long_rope: bool = False
+    tokenizer: Mapping[str, bytes] = field(default_factory=dict, repr=False)

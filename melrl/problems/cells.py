@@ -68,8 +68,8 @@ def answer_text(cell: Any, worked: bool = False) -> str:
     cell = unquoted(cell)
     if is_list(cell):
         answers = [answer for item in cell if (answer := _list_item(item, worked))]
-        # Several solutions reach one answer, where several answers are the parts of one.
-        return ", ".join(dict.fromkeys(answers) if worked else answers)
+        # Different texts that come to one answer are solutions or spellings of it. Any other list is the parts of one.
+        return answers[0] if len(set(answers)) == 1 < len(set(map(str, cell))) else ", ".join(answers)
     text = cell_text(cell)
     if (marked := marked_answer(text)) is not None:
         return marked

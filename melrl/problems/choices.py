@@ -128,11 +128,7 @@ def with_reading(choices: Choices, answered: Sequence[tuple[Row, str]], origin: 
             )
         return None
     rivals = [reading for reading in best if named[reading] != named[best[0]]]
-    if best == ["from 0", "from 1"] and len(choices.columns) == 1:
-        logger.warning(
-            "%s: the answers are taken to count the options from 0, so 1 means B. If not, write letters.", origin
-        )
-    elif best[0] not in ("letter", "label") or "text" in rivals:
+    if best[0] not in ("letter", "label") or "text" in rivals:
         meanings = " or ".join(_MEANINGS[reading] for reading in [best[0], *rivals])
         require(
             not rivals,

@@ -1,6 +1,7 @@
 """Choosing the columns that hold the question and the answer."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -49,6 +50,8 @@ KEYS = (  # and these only beside options
     *("correct", "correct_option", "correct_choice", "correct_letter", "correct_index", "cop"),
     *("answer_key", "answer_letter", "answer_index", "answer_idx", "key", "label"),
 )
+# Columns about a problem, which are never its question. One with a solution would give the answer away.
+_ASIDE = re.compile(r"^(\w*u|\w{4,})?id$|solution|step|reason|rationale|explanation|response|note|hint|source|url")
 
 
 class Vocabulary:
@@ -119,7 +122,7 @@ def choose_layout(sample: Sequence[Row | Problem], origin: str, question: str | 
     if not table.rows:
         return Layout((("question",),), ("answer",), worked=False)
     if question is None:
-        questions = table.question()
+        questions = table.question(answer)
     else:
         questions = tuple(map(table.named, [question] if table.matching([question]) else question.split("+")))
     choices = find_choices(table.rows, taken=[".".join(column) for column in questions])
@@ -159,10 +162,11 @@ class Sample:
         require(bool(found), f"{self.origin} has no column `{name.strip()}`. Its columns are {_listed(self.columns)}.")
         return next((column for column in found if ".".join(column) == name), found[0])
 
-    def question(self) -> tuple[Column, ...]:
+    def question(self, answer: str | None) -> tuple[Column, ...]:
         questions, prompts = self.filled(QUESTIONS), self.filled(PROMPTS)
         found = questions + prompts or self.filled(MORE_QUESTIONS) or self.filled(CHATS)
-        chosen, *others = found or self.matching(QUESTIONS + PROMPTS + MORE_QUESTIONS) or self.missing("question")
+        found = found or self.matching(QUESTIONS + PROMPTS + MORE_QUESTIONS) or self.only_text(answer)
+        chosen, *others = found or self.missing("question")
         # A prompt is often the question with an instruction around it.
         rivals = [
             other
@@ -176,6 +180,19 @@ class Sample:
             if any(self.texts(body, question_text)) and not self.agree(body, chosen, question_text, _within)
         ]
         return (*bodies, chosen)
+
+    def only_text(self, answer: str | None) -> list[Column]:
+        """Beside an answer, the one other column whose text differs from row to row, if there is just one."""
+        answers = self.matching([answer] if answer else (*ANSWERS, *SOLUTIONS, *MORE_ANSWERS, *MORE_SOLUTIONS))
+        others = {*answers, *self.matching((*SOLUTIONS, *OPTIONS))}
+        found = []
+        for column in (each for each in self.columns if each not in others and not _ASIDE.search(plain_name(each[-1]))):
+            texts = {cell for row in self.rows if isinstance(cell := cell_at(row, column), str) and cell.strip()}
+            numbers_rows = all(
+                re.fullmatch(r"\S{1,8}", text) and text[-1].isdigit() and text.isalnum() for text in texts
+            )
+            found += [column] if 2 * len(texts) > len(self.rows) and not numbers_rows else []
+        return found if answers and len(found) == 1 else []
 
     def answer(self, options: Sequence[str]) -> Column:
         ranks = (ANSWERS, KEYS if options else (), SOLUTIONS, MORE_ANSWERS, MORE_SOLUTIONS)

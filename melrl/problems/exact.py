@@ -32,7 +32,7 @@ class ExactLayout:
         if source.template is not None:
             columns = {name: _slot_column(table, name) for name in source.slots}
         else:
-            columns = {"": table.named(source.question) if source.question else _prompt_column(table)}
+            columns = {"": table.named(source.question) if source.question else _prompt_column(table, source.answer)}
         answer = table.named(source.answer) if source.answer else ()
         if not answer:
             with suppress(MelrlError):  # a task needs none, and a reward that does asks for it by name
@@ -79,7 +79,7 @@ class ExactLayout:
         return _json(cell) if is_list(cell) or isinstance(cell, Mapping) else _text(cell)
 
 
-def _prompt_column(table: Sample) -> Column:
+def _prompt_column(table: Sample, answer: str | None) -> Column:
     """A row that has both a prompt and its bare question means the prompt."""
     for names in ((*PROMPTS, *CHATS), ("text",)):
         if filled := [each for each in table.matching(names) if any(table.texts(each, _json_or_nothing))]:
@@ -87,7 +87,7 @@ def _prompt_column(table: Sample) -> Column:
             rivals = [other for other in others if not table.agree(chosen, other, _json_or_nothing, str.__eq__)]
             table.refuse_rivals("question", chosen, rivals)
             return chosen
-    *bodies, chosen = columns = table.question()
+    *bodies, chosen = columns = table.question(answer)
     slots = " ".join(f"{{{'.'.join(column)}}}" for column in columns)
     require(not bodies, f'{table.origin} has its question in parts. Join them, as with `template: "{slots}"`.')
     return chosen

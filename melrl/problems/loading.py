@@ -1,5 +1,6 @@
 """From any source to a clean problem set."""
 
+import logging
 import re
 import sys
 from collections import defaultdict
@@ -19,9 +20,13 @@ from melrl.problems.reading import Reader, Reading
 from melrl.problems.source import Source
 from melrl.problems.splits import choose_split
 from melrl.records import Problem
+from melrl.rewards.extraction import AnswerFormat
+from melrl.rewards.math_reward import can_be_won
 
 if TYPE_CHECKING:
     import datasets
+
+logger = logging.getLogger("melrl")
 
 IN_MEMORY = "problems"
 
@@ -46,12 +51,26 @@ def load_problems(
         source = Source(str(source))
     if isinstance(source, Source):
         source = replace(source, **settings)
-        return _take_part(_clean(open_source(source, split), source), source)
+        return _read(open_source(source, split), source)
     require(not settings.keys() & {"config", "encoding"}, "Data in memory has no `config` or `encoding` to set.")
     given = Source(IN_MEMORY, **settings)
-    return _take_part(
-        _clean(Table.of(IN_MEMORY, "the given data", _rows_in_memory(source, given, split)), given), given
-    )
+    are_problems = isinstance(source, list | tuple) and any(isinstance(row, Problem) for row in source[:1])
+    return _read(Table.of(IN_MEMORY, "the given data", _rows_in_memory(source, given, split)), given, are_problems)
+
+
+def report_unwinnable(problems: ProblemSet, answer_format: AnswerFormat) -> None:
+    if ids := [each.id for each in problems if each.answer and not can_be_won(each.answer, answer_format)]:
+        example = next(each.answer for each in problems if each.id == ids[0])
+        rows = problems.rows_of(ids, f"with an answer that no reply can match under answer_format={answer_format}")
+        logger.warning("%s: %s, such as %r. They will always be scored wrong.", problems.name, rows, example[:80])
+
+
+def _read(table: Table, source: Source, are_problems: bool = False) -> ProblemSet:
+    problems = _take_part(_clean(table, source), source)
+    if source.exact or are_problems:  # which may be no maths
+        return problems
+    report_unwinnable(problems, "boxed")
+    return problems.with_letters()
 
 
 def _rows_in_memory(data: Any, settings: Source, split: str) -> Rows:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, overload
 
 from melrl.errors import require
+from melrl.problems.listed_options import with_letter
 from melrl.problems.source import Source
 from melrl.records import Problem
 
@@ -57,6 +58,7 @@ class ProblemSet(Sequence[Problem]):
     source: Source
     _problems: tuple[Problem, ...]
     _row_of: Mapping[str, int]
+    _as_written: Mapping[str, str] = field(default_factory=dict)  # by id, the answers that have been given a letter
     _corpus: list[Any] = field(default_factory=list)  # what `find_overlap` made of this set, or of one that holds it
 
     @overload
@@ -81,7 +83,24 @@ class ProblemSet(Sequence[Problem]):
         if self.source.exact:
             reading = [self.source.verbatim, self.source.special_tokens, self.answer_column]
             return digest(json.dumps(reading) + "".join(problem.id for problem in self))
-        return digest("".join(digest(json.dumps([problem.question, problem.answer])) for problem in self))
+        return digest("".join(digest(json.dumps([problem.question, problem.answer])) for problem in self.as_written()))
+
+    def with_letters(self) -> "ProblemSet":
+        """Where a question lists its options, an option's text becomes `(B) text`, so that `MathReward` pays both."""
+        answers = {each.id: with_letter(each.question, each.answer) for each in self if each.id not in self._as_written}
+        written = {each.id: each.answer for each in self if answers.get(each.id, each.answer) != each.answer}
+        problems = tuple(replace(each, answer=answers[each.id]) if each.id in written else each for each in self)
+        return replace(self, _problems=problems, _as_written={**self._as_written, **written})
+
+    def as_written(self) -> "ProblemSet":
+        """Without those letters, for any other reward."""
+        if not self._as_written:
+            return self
+        problems = tuple(replace(each, answer=self._as_written.get(each.id, each.answer)) for each in self)
+        return replace(self, _problems=problems, _as_written={})
+
+    def rows_of(self, ids: Iterable[str], reason: str) -> Dropped:
+        return Dropped(reason, tuple(sorted(self._row_of[each] for each in ids)))
 
     def summary(self) -> str:
         """One line that accounts for every row."""
@@ -96,5 +115,5 @@ class ProblemSet(Sequence[Problem]):
         kept = tuple(problem for problem in self if problem.id not in unwanted)
         unknown = [] if len(kept) + len(unwanted) == len(self) else sorted(unwanted - {each.id for each in self})
         require(not unknown, f"{self.name} has no problems with the ids {unknown[:ROWS_SHOWN]}.")
-        dropped = Dropped(reason, tuple(sorted(self._row_of[each] for each in unwanted)))
+        dropped = self.rows_of(unwanted, reason)
         return replace(self, _problems=kept, dropped=(*self.dropped, dropped), _corpus=[*self._corpus])

@@ -8,7 +8,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
-from melrl.errors import MelrlError, require
+from melrl.errors import require
 from melrl.records import Completion, Problem, Status, Verdict
 from melrl.rewards.base import Reward
 from melrl.rewards.extraction import last_boxed
@@ -83,9 +83,9 @@ class CountdownReward(Reward):
         return any(side == solution or solution.numbers.total() == 1 for side in found)
 
     def _status(self, puzzle: "_Worked", completion: Completion) -> Status:
-        if completion.is_draft or (self.require_finished and not completion.finished):
+        if self.require_finished and not completion.finished:
             return Status.NO_ANSWER
-        reply = completion.text.rpartition("</think>")[2].partition("<think>")[0]
+        reply = completion.reply
         if self.answer_format == "last_expression":
             answer = next(iter(deque(_equations(reply), maxlen=1)), None)
         else:
@@ -103,17 +103,17 @@ class _Worked(NamedTuple):
 
 
 def _puzzle(problem: Problem) -> _Worked:
-    # A column named `target` is read as the answer where a file has no other.
-    nums, target = problem.extra.get("nums"), problem.extra.get("target", problem.answer)
-    if isinstance(nums, str):  # a cell of a CSV file
-        nums = re.split(r"[\s,;]+", nums.strip("[]() "))
-    try:
-        numbers, value = Counter(map(_whole, nums)), _whole(target)  # type: ignore[arg-type]
-    except (TypeError, ValueError) as error:
-        raise MelrlError(
-            f"CountdownReward needs the columns `nums`, a list of whole numbers, and `target`, a whole number. Problem "
-            f"{problem.id} has nums={nums!r:.80} and target={target!r:.80}."
-        ) from error
+    """The numbers are `nums`, or else the only cell that lists some. The target is `target`, or else the answer."""
+    cells = [problem.extra["nums"]] if "nums" in problem.extra else [problem.question, *problem.extra.values()]
+    lists = {tuple(found) for found in map(_whole_numbers, cells) if len(found) > 1 or "nums" in problem.extra}
+    target = _whole_numbers(problem.extra.get("target", problem.answer))
+    require(
+        len(lists) == len(target) == 1 and all(lists),
+        "CountdownReward needs a list of whole numbers and a whole target, and cannot tell them in problem "
+        f"{problem.id}: {dict(problem.extra)!r:.200}. Name their columns `nums` and `target`.",
+    )
+    nums, value = list(lists.pop()), target[0]
+    numbers = Counter(nums)
     require(
         2 <= numbers.total() <= MAX_NUMBERS and min(numbers) >= 0,
         f"Problem {problem.id} has nums={nums!r:.80}. Countdown takes 2 to {MAX_NUMBERS} numbers, none negative.",
@@ -121,10 +121,11 @@ def _puzzle(problem: Problem) -> _Worked:
     return _Worked(numbers, Fraction(value))
 
 
-def _whole(number: Any) -> int:
-    if not re.fullmatch(r"-?[0-9]{1,9}(\.0*)?", text := str(number).strip()):
-        raise ValueError(text)
-    return int(Decimal(text))
+def _whole_numbers(cell: Any) -> list[int]:
+    """Those of a list, or of its text as in a CSV file. Empty unless the cell holds nothing else."""
+    items = re.split(r"[\s,;]+", str(cell).strip("[]() "))
+    is_whole = all(re.fullmatch(r"'?-?[0-9]{1,9}(\.0*)?'?", item) for item in items)
+    return [int(Decimal(item.strip("'"))) for item in items] if is_whole else []
 
 
 def _last_tagged(text: str) -> str | None:

@@ -89,12 +89,6 @@ EXTRACTORS: dict[str, Callable[[str], str | None]] = {
 }
 
 
-def final_answer(text: str, answer_format: AnswerFormat) -> str | None:
-    """The answer that a completion commits to. What stands in a thinking block, closed or not, is a draft."""
-    reply = text.rpartition("</think>")[2].partition("<think>")[0]
-    return EXTRACTORS[answer_format](reply)
-
-
 def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     matches = deque(pattern.finditer(text), maxlen=1)
     return matches[0] if matches else None

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 from melrl.rewards.answers.comparison import MAX_LENGTH
 from melrl.rewards.answers.numerals import IN_WORDS, read_number, tolerance
+from melrl.rewards.answers.remarks import split_choice
 from melrl.rewards.answers.spelling import DOLLAR, TEXT, compact, normalize, unmarked
 from melrl.rewards.answers.structure import Node, readings
 from melrl.rewards.answers.units import split_reference
@@ -34,7 +35,8 @@ def spells_out(text: str, answer: str) -> bool:
     if len(answer) > MAX_LENGTH:
         return has_words(text, answer)
     text = _NOT_VALUES.sub(" ; ", text)
-    return any(_holds(text, reading) for reading in readings(normalize(answer)))
+    stated = filter(None, split_choice(normalize(answer)))  # an option's letter, or its text
+    return any(_holds(text, reading) for each in stated for reading in readings(each))
 
 
 def formulas(text: str, answer: str) -> list[str]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from melrl.errors import require
 from melrl.records import Completion, Problem, Status, Verdict
-from melrl.rewards.answers.comparison import same_without_algebra
+from melrl.rewards.answers.comparison import is_one_number, same_without_algebra
 from melrl.rewards.base import Reward
-from melrl.rewards.extraction import AnswerFormat, final_answer
+from melrl.rewards.extraction import EXTRACTORS, AnswerFormat
 from melrl.rewards.leaks import formulas, spells_out
 from melrl.rewards.pool import Pair, Pool
 
@@ -72,9 +72,9 @@ class MathReward(Reward):
     def _pair(self, problem: Problem, completion: Completion) -> Pair | None:
         gold = "" if problem.answer is None else str(problem.answer).strip()
         require(bool(gold), f"Problem {problem.id} has no reference answer. Give it one, or use a reward of your own.")
-        if completion.is_draft or (self.require_finished and not completion.finished):
+        if self.require_finished and not completion.finished:
             return None
-        guess = final_answer(completion.text, self.answer_format)
+        guess = EXTRACTORS[self.answer_format](completion.reply)
         return None if guess is None else (gold, guess)
 
     def _compare(self, pairs: list[Pair]) -> dict[Pair, Status]:
@@ -90,3 +90,14 @@ class MathReward(Reward):
         # A time-out may have come from a busy machine, so it is never remembered.
         self._cache.update({pair: status for pair, status in worked_out.items() if status is not Status.TIMED_OUT})
         return statuses | worked_out
+
+
+def can_be_won(gold: str, answer_format: AnswerFormat) -> bool:
+    """Whether a reply in this format can give the reference, or for `last_number` some number equal to it."""
+    written = {"boxed": rf"\boxed{{{gold}}}", "answer_line": f"Answer: {' '.join(gold.split())}"}.get(
+        answer_format, gold
+    )
+    guess = EXTRACTORS[answer_format](Completion(written).reply)
+    if guess is not None and same_without_algebra(gold, guess):
+        return True
+    return answer_format == "last_number" and is_one_number(gold)

@@ -81,6 +81,11 @@ class Sampler(ABC):
     def started(self) -> bool:
         return "policy" in vars(self)
 
+    @property
+    def largest_gap(self) -> float:
+        """What rounding explains of `train/logprob_gap`."""
+        return rounding_gap(self.policy)
+
     def check(self, all_weights: bool = False) -> None:  # noqa: B027 (optional, like the other methods with no body)
         """Refuse what can be refused before the model is loaded."""
 
@@ -99,6 +104,15 @@ class Sampler(ABC):
     def stop(self) -> None:
         """Free all that `start` took. It is called after a failure too, and may be called twice."""
         vars(self).pop("policy", None)
+
+
+def rounding_gap(policy: Policy, served_in: str | None = None) -> float:
+    """The largest mean gap in nats between the policy and its sampler, or a server: some ten times what is seen."""
+    if getattr(policy.base.config, "quantization_config", None) is not None:
+        return 1.0
+    if {served_in or "float32", policy.settings.dtype} != {"float32"}:
+        return 0.25
+    return 0.0005 if served_in is None and policy.device.type == "cpu" else 0.005  # a GPU may round products to TF32
 
 
 def text_of(prompter: Prompter, tokens: Sequence[int], stops: Sequence[str]) -> tuple[str, bool]:

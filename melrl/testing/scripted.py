@@ -46,6 +46,7 @@ class _Characters:
     """One token for each character, and no template."""
 
     stop_ids = frozenset([END])
+    thinking_marks = None
 
     def tokenize(self, text: str) -> Tokens:
         return tuple(map(ord, text))

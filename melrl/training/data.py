@@ -12,6 +12,7 @@ from lightning.pytorch import LightningDataModule
 
 from melrl import limits
 from melrl.engine.actor import PolicyActor
+from melrl.engine.agreement import check_before_sampling
 from melrl.engine.settings import Evaluation
 from melrl.engine.streams import Stream
 from melrl.engine.tasks import Task
@@ -170,6 +171,7 @@ class RolloutDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         """Reads the problems before the model is loaded, so that a mistake in them shows at once."""
         self.training_sets, self.validation_sets, self._warned = [], {}, set[str]()
+        self._checked = False
         for source in self.validation:
             posed = Posed.load(source, "test", self.reward, self.prompt)
             require(
@@ -286,7 +288,7 @@ class RolloutDataModule(LightningDataModule):
         with module.monitor.phase("sync"):
             module.policy.refresh()  # a callback may have changed the weights
             module.active_sampler.sync()
-        return PolicyActor(
+        actor = PolicyActor(
             policy=module.policy,
             sampler=module.active_sampler,
             reward=self.reward,
@@ -300,6 +302,11 @@ class RolloutDataModule(LightningDataModule):
             monitor=module.monitor,
             tasks={each.name: each.task for each in sets},
         )
+        if not self._checked and module.policy.path == "plain" and not module.active_sampler.remote:
+            self._checked = True
+            with actor.phase("sync"):
+                check_before_sampling(actor)
+        return actor
 
     @property
     def _module(self) -> Any:

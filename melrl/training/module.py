@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from lightning.pytorch import Callback, LightningModule
 
+from melrl.engine.agreement import check_rollouts
 from melrl.engine.micro_batch import LOGPROB_GAP
 from melrl.engine.monitor import Monitor
 from melrl.engine.ranks import Ranks
@@ -142,8 +143,21 @@ class PolicyModule(LightningModule):
     def training_step(self, batch: Rollouts, batch_idx: int = 0) -> dict[str, Any]:
         actor, sampler, rate = batch.actor, self.active_sampler, self.trainer.optimizers[0].param_groups[0]["lr"]
         backward = partial(optimization.backward, self)
+
+        def check_gap(gap: float) -> None:
+            """An objective may learn from older samples on purpose, so the step's own rollouts decide."""
+            if gap > sampler.largest_gap:
+                check_rollouts(actor, [each for group in batch.groups for each in group.completions])
+
         update = Update(
-            self.policy, actor.temperature, self.ranks, self.monitor, backward, sampler.ratio_cap, self._teachers
+            self.policy,
+            actor.temperature,
+            self.ranks,
+            self.monitor,
+            backward,
+            sampler.ratio_cap,
+            self._teachers,
+            check_gap,
         )
         with self._objective_state.one_step():
             with actor.phase("plan"):
@@ -153,6 +167,7 @@ class PolicyModule(LightningModule):
             with actor.phase("update"):
                 # The update measures this on whatever it learns from, which may be none of the rollouts.
                 gap = actor.logprob_gap(batch.groups[0].completions[:2]) if sampler.remote else None
+                check_gap(gap or 0.0)
                 metrics = update.run(plan.terms, len(groups), self.optimizer, partial(optimization.step, self))
         if metrics[LOGPROB_GAP] is None:
             metrics[LOGPROB_GAP] = gap
@@ -222,6 +237,7 @@ class PolicyModule(LightningModule):
         self.seed, self.last_step = start.config["seed_everything"], StepResult({}, {})
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self._prompt, self._root_device = self._data.prompt, trainer.strategy.root_device
+        self._new_tokens = max(self._data.max_new_tokens, self._data.validation_tokens)
         self._mesh, self._fitting = mesh_of(trainer.strategy), stage == "fit"
         if stage == "fit" and not 0 < trainer.global_step == self.counters.step:
             self.counters = Counters()
@@ -267,7 +283,14 @@ class PolicyModule(LightningModule):
 
     def _load_policy(self, state: Mapping[str, Any] | None) -> None:
         settings = PolicySettings(
-            self.name, self.adapter, self.quantization, self.base_dtype, self.lora, self.compute, self._prompt
+            self.name,
+            self.adapter,
+            self.quantization,
+            self.base_dtype,
+            self.lora,
+            self.compute,
+            self._prompt,
+            self._new_tokens,
         )
         # Weights that are only scored need no fp32 copy, as long as their files can give them to a later fit.
         trains = self._fitting or bool(state and state.get("weights") and "read" not in state)
@@ -343,7 +366,7 @@ class PolicyModule(LightningModule):
         checkpoint = checkpoints.read_checkpoint(path)
         options = {name: arguments.pop(name) for name in ("strict", "weights_only") if name in arguments}
         module = rebuild(cls, checkpoint["hyper_parameters"], arguments)
-        module._prompt = PromptFormat(**checkpoint["prompt"])
+        module._prompt, module._new_tokens = PromptFormat(**checkpoint["prompt"]), checkpoint["max_new_tokens"]
         if isinstance(map_location, Mapping):
             map_location = next(iter(map_location.values()))
         module._root_device = torch.device(map_location or ("cuda:0" if torch.cuda.is_available() else "cpu"))

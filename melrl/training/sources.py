@@ -15,6 +15,7 @@ from melrl.errors import require
 from melrl.policy.policy import Policy
 from melrl.policy.prompts import Prompter
 from melrl.problems import ProblemSet, Source, load_problems
+from melrl.problems.loading import report_unwinnable
 from melrl.problems.problem_set import digest
 from melrl.prompt_format import PromptFormat
 from melrl.records import Group, Problem
@@ -50,6 +51,14 @@ class Posed:
                 "`answer`, or give the task a reward of its own.",
             )
             problems = problems.without(unanswered, "with no answer")
+        decider = reward
+        while isinstance(decider, WeightedReward):
+            decider = decider.rewards[decider.correct_by]
+        if not isinstance(decider, MathReward):
+            problems = problems.as_written()
+        elif decider.answer_format != "boxed" or source.exact:  # reading has done the rest
+            report_unwinnable(problems, decider.answer_format)
+            problems = problems.with_letters()
         return cls(problems, Task.of(reward, prompt, source.prompt), source)
 
     @property

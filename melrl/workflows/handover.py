@@ -124,6 +124,7 @@ def _policy(
         lora=lora_of(state),
         compute=compute,
         prompt=PromptFormat(**checkpoint["prompt"]),
+        new_tokens=checkpoint["max_new_tokens"],
     )
     return load_policy(settings, device, state=state, trains=False)
 
@@ -139,11 +140,16 @@ def _model_card(policy: Policy, checkpoint: Mapping[str, Any], run: Run, distanc
         prompter = prompter.with_format(replace(settings.prompt, system="SYSTEM MESSAGE OF THE TRAINING DATA"))
     quantization = {None: "", "4bit": ", quantised to 4-bit NF4", "8bit": ", quantised to 8-bit"}[settings.quantization]
     trained = "in all weights of" if policy.trains_all_weights else "as a LoRA adapter on"
-    plainly = "Load it with `transformers.AutoModelForCausalLM.from_pretrained(FOLDER)`."
+    kind = f"transformers.{settings.architecture or 'AutoModelForCausalLM'}"
+    plainly = f"Load it with `{kind}.from_pretrained(FOLDER)`."
     if policy.trains_all_weights:
         library, usage = "transformers", f"The weights are the optimiser's, in fp32. {plainly}"
     elif distance is None:
-        library, usage = "peft", "Load the base in that way, then `peft.PeftModel.from_pretrained(base, FOLDER)`."
+        library, usage = (
+            "peft",
+            f"Load the base in that way, as `{kind}`, then `peft.PeftModel.from_pretrained(base, FOLDER)`.",
+        )
+        usage += " It was trained with LongRoPE's long factors at every length, as vLLM runs it." * settings.long_rope
     else:
         library = "transformers"
         usage = (

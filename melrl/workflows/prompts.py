@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from melrl.config.cli import parse, to_arguments
 from melrl.errors import require
-from melrl.policy.loading import load_config, load_tokenizer
+from melrl.policy.loading import load_config
 from melrl.policy.prompts import Prompter
+from melrl.policy.published import load_tokenizer, tokenizer_files
 from melrl.problems import ProblemSet, Source
 from melrl.records import Problem
 from melrl.training.sources import Posed
@@ -24,7 +25,9 @@ def prompts_of(configs: Sequence[str], source: Source | None) -> Iterator[tuple[
     data, name = parsed.datamodule, parsed.model.name
     own = [*((each, "train") for each in data.training_sources), *((each, "test") for each in data.validation)]
     require(bool(own or source), "The config has no data.train or data.validation. Give a SOURCE.")
-    prompter = Prompter(load_tokenizer(name), data.prompt, load_config(name))
+    prompter = Prompter(
+        load_tokenizer(name, tokenizer_files(name, parsed.model.adapter)), data.prompt, load_config(name)
+    )
     for each, split in [(source, "train")] if source else own:
         posed = Posed.load(each, split, data.reward, data.prompt)
         posed.check(prompter)

@@ -114,17 +114,20 @@ def test_odd_rows_are_kept_plain_or_reported():
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [({"choices": [1, 2, 3], "answer": 2}, "text or a position"), (LETTERED | {"answer": 2}, "from 0 or .* from 1")],
+    [
+        ({"choices": [1, 2, 3], "answer": 2}, "text or a position"),
+        (LETTERED | {"answer": 2}, "from 0 or .* from 1"),
+        ({"choices": TEXTS, "answer": 1}, "from 0 or .* from 1"),
+    ],
 )
 def test_a_number_that_could_name_two_options_is_refused(row, message):
     with pytest.raises(MelrlError, match=message):
         load_problems([{"question": "Which?", **row}])
 
 
-def test_a_guess_or_an_unused_column_is_reported(caplog):
-    assert answers([{"question": "Which?", "choices": TEXTS, "answer": 1}]) == ["B"]
+def test_an_unused_column_is_reported(caplog):
     assert answers([{"question": "Which?", "choices": TEXTS, "answer": "blue"}]) == ["blue"]
-    assert "from 0" in caplog.messages[0] and "not shown" in caplog.messages[1]
+    assert "not shown" in caplog.messages[0]
 
 
 @pytest.mark.parametrize(

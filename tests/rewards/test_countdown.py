@@ -83,7 +83,7 @@ def test_a_target_that_was_read_as_the_answer_serves():
 
 @pytest.mark.parametrize(("nums", "target"), [(None, 10), ([2, 3], None), ([2.5, 4], 10), ([10], 10), ([-1, 2], 1)])
 def test_a_problem_that_is_no_puzzle_stops_the_run(nums, target):
-    with pytest.raises(MelrlError, match="Problem p1 has nums="):
+    with pytest.raises(MelrlError, match=r"[Pp]roblem p1.*nums"):
         status("", nums, target, finished=False)
 
 

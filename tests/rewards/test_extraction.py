@@ -1,6 +1,11 @@
 import pytest
 
-from melrl.rewards.extraction import final_answer
+from melrl import Completion
+from melrl.rewards.extraction import EXTRACTORS
+
+
+def final_answer(text, answer_format):
+    return EXTRACTORS[answer_format](Completion(text).reply)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from melrl.cli import main
 from melrl.config.cli import parse
 from melrl.policy.backend import Continuation
 from melrl.policy.loading import load_base
+from melrl.policy.settings import PolicySettings
 from tests.support import DEVICE, TOY_CHARACTERS, literal_logprobs
 
 ITEM = Continuation((1, 4, 5, 6), (4, 4, 5, 2))
@@ -34,7 +35,7 @@ def test_exports_give_the_logprobs_of_training(toy, capsys, quantization, tolera
         adapted = AutoPeftModelForCausalLM.from_pretrained("adapter").to(DEVICE)
     else:
         adapted = PeftModel.from_pretrained(
-            load_base(run.config["model"]["name"], "float32", quantization, DEVICE), "adapter"
+            load_base(PolicySettings(run.config["model"]["name"], None, quantization, "float32"), DEVICE), "adapter"
         )
     merged = AutoModelForCausalLM.from_pretrained("merged").to(DEVICE)
     assert {weight.dtype for weight in merged.parameters()} == {torch.float32}
@@ -84,7 +85,7 @@ def test_a_merge_that_fails_its_check_writes_nothing(finished, tmp_path, monkeyp
 @pytest.mark.parametrize(("quantization", "tolerance"), [("4bit", 1e-4), ("8bit", 0.1)])
 def test_a_merge_expands_a_base_that_is_stored_quantised(toy, tiny_model, quantization, tolerance):
     source = tiny_model(characters=TOY_CHARACTERS)
-    load_base(source, torch.float32, quantization, DEVICE).save_pretrained("stored")
+    load_base(PolicySettings(source, None, quantization, "float32"), DEVICE).save_pretrained("stored")
     AutoTokenizer.from_pretrained(source).save_pretrained("stored")
     run, trained = train(toy, "--model.name=stored")
     melrl.export(run, "merged", merge=True)

@@ -17,8 +17,8 @@ class AdapterPolicy(Policy):
 
     def _load_base(self) -> Any:
         if self.mesh is not None:
-            return loading.load_stored(self.settings.name, self.dtype)
-        return loading.load_base(self.settings.name, self.dtype, self.settings.quantization, self.device)
+            return loading.load_stored(self.settings)
+        return loading.load_base(self.settings, self.device)
 
     def _make_trainable(self, base: Any, seed: int, state: Mapping[str, Any] | None) -> Any:
         assert self.settings.lora is not None

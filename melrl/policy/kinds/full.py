@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from melrl.errors import require
 from melrl.policy import loading, sharding
 from melrl.policy.backend import Continuation
 from melrl.policy.policy import Policy
@@ -18,7 +17,7 @@ from melrl.policy.readout import Readout
 
 class FullPolicy(Policy):
     def _load_base(self) -> Any:
-        return loading.load_stored(self.settings.name, self.dtype)
+        return loading.load_stored(self.settings)
 
     def _make_trainable(self, base: Any, seed: int, state: Mapping[str, Any] | None) -> Any:
         return base.requires_grad_(True)
@@ -65,9 +64,8 @@ class FullPolicy(Policy):
         return self._load_start()
 
     def _load_start(self) -> Policy:
-        start = FrozenPolicy(self.settings, self.device, mesh=self.mesh, quiet=True)
-        require(start.base_fingerprint == self.base_fingerprint, f"{self.settings.name} has changed during the run.")
-        return start
+        """The description holds no weights, and makes it load as this one did, from a base that has not changed."""
+        return FrozenPolicy(self.settings, self.device, state=self.describe(), mesh=self.mesh, quiet=True)
 
 
 class FrozenPolicy(FullPolicy):

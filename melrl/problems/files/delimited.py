@@ -85,20 +85,16 @@ def _checked_records(text: Text, header: _Header, known: Vocabulary) -> Iterator
     delimiter, roles = header.delimiter, [known.role(name) for name in header.names]
     width = max((index for index, name in enumerate(header.names, start=1) if name), default=0)
     advice = f"Put double quotes around a cell that holds {delimiter!r}."
-    longer: _Record | None = None  # the first row with empty cells beyond the header's
-    shorter = warned = False
+    # A shift pushes out the last cell, which may be an empty one. Only a row's only answer or question never is.
+    ends_with_required = bool(roles[:width]) and roles.count(roles[width - 1]) == 1 and roles[width - 1] is not None
+    warned = False
     for record in _records(text, header, known.exact):
         number, cells = record.number, record.cells
         if not any(cells):
             continue
-        # A shift pushes out the last cell, which may be an empty note. That is no shift if every row ends so.
-        if len(cells) <= len(header.names):
-            shorter = shorter or cells != header.names
-        elif not roles[width - 1]:
-            longer = longer or record
-        if shifted := record if any(cells[width:]) else longer if shorter else None:
-            place = f"{text.path}, line {shifted.number}"
-            raise MelrlError(f"{place} has {len(shifted.cells)} cells, and the header has {width}. {advice}")
+        is_longer = len(cells) > len(header.names) and cells[width - 1] and not ends_with_required
+        if is_longer or any(cells[width:]):
+            raise MelrlError(f"{text.path}, line {number} has {len(cells)} cells, and the header has {width}. {advice}")
         for role, next_role, left, right in zip(roles, roles[1:], cells, cells[1:], strict=False):
             if role and next_role != "question" and (whole := _cut_cell(left, right, role, delimiter, record.written)):
                 raise MelrlError(f"{text.path}, line {number}: {whole[-80:]!r} is read as two cells. {advice}")

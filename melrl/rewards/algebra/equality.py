@@ -11,6 +11,7 @@ from melrl.rewards.algebra.reading import read
 from melrl.rewards.answers.numerals import tolerance
 
 MAX_DIGITS = 2000
+_GROWING = (sympy.exp, sympy.sinh, sympy.cosh)
 _UNDEFINED = (sympy.nan, sympy.zoo, sympy.oo, -sympy.oo)
 
 
@@ -99,8 +100,13 @@ def _is_zero(number: sympy.Expr) -> bool:
     """Zero evaluates to rounding noise, which shrinks with more precision. Anything else, however tiny, stays put."""
     if number.is_Rational:
         return number == 0
-    # Long numbers can hide a gap as small as their reciprocal's square.
+    # A long number can hide a gap as small as its reciprocal's square, and so can a huge or tiny part: tanh 1000.
     bits = max((max(abs(part.p), part.q).bit_length() for part in number.atoms(sympy.Rational)), default=0)
-    digits = min(100 + bits * 2 // 3, MAX_DIGITS)
+    parts = number.replace(sympy.tanh, sympy.exp).replace(sympy.coth, sympy.exp).atoms(sympy.Function, sympy.Pow)
+    sizes = (abs(part).evalf(15, chop=False) for part in parts if part.is_Pow or isinstance(part, _GROWING))
+    scale = max((int(abs(sympy.log(size, 10).evalf())) for size in sizes if size.is_Float and size), default=0)
+    if 2 * scale > MAX_DIGITS:
+        return bool(number.expand() == 0)
+    digits = min(100 + bits * 2 // 3, MAX_DIGITS) + 2 * scale
     rough, fine = (abs(number.evalf(precision, maxn=precision)) for precision in (digits, digits + 100))
     return bool(fine == 0 or fine < rough * sympy.Float("1e-30"))

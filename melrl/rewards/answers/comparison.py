@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
 
+from melrl.rewards.answers.brackets import split
 from melrl.rewards.answers.names import VARIABLE, arguments, letters, with_arguments_of
+from melrl.rewards.answers.numerals import read_number
 from melrl.rewards.answers.remarks import Domain, split_choice, split_domain, without_announcement
 from melrl.rewards.answers.sets import is_compound, same_members
-from melrl.rewards.answers.spelling import compact, normalize
+from melrl.rewards.answers.spelling import compact, normalize, unmarked
 from melrl.rewards.answers.structure import Node, inequality, read, readings
 from melrl.rewards.answers.units import split_reference
 from melrl.rewards.answers.values import Algebra, Values
@@ -26,6 +28,8 @@ def same_answer(gold: str, guess: str, algebra: Algebra) -> bool:
         return True
     if max(len(gold), len(guess)) > MAX_LENGTH:
         return False
+    if any(same_answer(spelling, guess, algebra) for spelling in _spellings(gold, algebra)):
+        return True
     gold, guess = normalize(gold), normalize(guess)
     if gold == guess:
         return bool(gold)
@@ -34,10 +38,26 @@ def same_answer(gold: str, guess: str, algebra: Algebra) -> bool:
     return _Comparison(Values(algebra)).same_texts(gold, without_announcement(guess))
 
 
+def _spellings(gold: str, algebra: Algebra) -> list[str]:
+    r"""The items of a reference that writes one value in several ways, as `\frac12, 0.5` does and `2, 2` does not."""
+    first, *others = items = list(dict.fromkeys(split(gold, ", ")))
+    return items if others and all(same_answer(first, other, algebra) for other in others) else []
+
+
 def same_without_algebra(gold: str, guess: str) -> bool | None:
     """The fast path. None means that the pair needs a worker."""
     algebra = _PutOff()
     return same_answer(gold, guess, algebra) or (None if algebra.was_needed else False)
+
+
+def is_one_number(gold: str) -> bool:
+    """Whether it may be a constant, perhaps with a name, a unit or an option's letter."""
+    for node in readings(split_choice(normalize(gold[:MAX_LENGTH]))[1]):
+        value = node.parts[-1] if node.kind in ("equation", "rounded") else node
+        amount = split_reference(value.text)[0]
+        if value.kind == "value" and (read_number(unmarked(amount)) is not None or not letters(amount)):
+            return read_number(unmarked(amount)) is not None or bool(re.search(r"\d|\\pi|^e$", amount))
+    return False
 
 
 class _PutOff:
@@ -199,7 +219,8 @@ def _offers_variables(node: Node) -> bool:
 
 
 def _is_sequence(parts: Sequence[Node]) -> bool:
-    return any(re.fullmatch(r"\\[lc]?dots|\.\.\.", part.text) for part in parts)
+    """Dots make one, and so do truth values, each of which answers a question of its own."""
+    return any(re.fullmatch(r"\\[lc]?dots|\.\.\.|(?i:true|false|yes|no)", compact(part.text)) for part in parts)
 
 
 def _is_labelled(parts: Sequence[Node]) -> bool:

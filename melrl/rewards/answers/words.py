@@ -16,7 +16,7 @@ _UNITS = rf"""
     C celsius centigrade coulomb, F fahrenheit farad, K kelvin, N newton, kN, J joule, kJ, W watt, kW, MW, kWh, V volt,
     mV, kV, A amp ampere, mA, \Omega ohm, T tesla, Hz hertz, kHz, MHz, GHz, Pa pascal, kPa, MPa, atm, eV, keV, MeV, GeV,
     \mum micrometer micron, \mug, \mus, \muF, \muC, k\Omega, M\Omega, erg, lux, AU, pc parsec, mol mole, cal calorie,
-    kcal, dB decibel, rpm, mph, kph kmph
+    KB kB kilobyte, MB megabyte, GB gigabyte, TB terabyte, kcal, dB decibel, rpm, mph, kph kmph
 """
 _UNIT_OF = {spelling: names.split()[0] for names in _UNITS.split(",") for spelling in names.split()}
 
@@ -30,6 +30,7 @@ _MEANINGFUL = NUMBER_WORDS | frozenset(
     many much few several various numerous more most less least fewer greater larger smaller higher lower max maximum
     minimum maybe perhaps probably possibly roughly nearly almost approx sometimes always yes unknown guess
     true false wrong incorrect invalid impossible undefined infinite
+    fail err lose misse violate contradict exceed differ diverge seem appear suffice
     plus minus negative root factorial squared cubed half halve halved twice double doubled triple tripled inverse
     reciprocal multiple power base mod modulo modulus remainder
     mille score lakh crore myriad grand gross mega giga milli micro ish
@@ -87,14 +88,14 @@ def is_plain_word(word: str) -> bool:
 
 
 def is_note_of_things(words: list[str]) -> bool:
-    """Whether a reference's note names things, as `push-ups` and `cats and dogs` do, and `km north` does not."""
+    """Whether a reference's note only labels its number. It does, unless its head says more, as in `km north`."""
     lower = [word.lower() for word in words]
     cut = next((i for i, word in enumerate(lower) if word in ("of", "in", "on", "with", "than", "per")), len(words))
     if cut == 0 or {"or", "not", "plus", "minus"} & set(lower) or lower[0] in ("and", "at", "to", "times"):
         return False
-    noun = words[cut - 1]
-    is_noun = noun in ("losses", "scores") or re.fullmatch(r"[A-Z&]{2,}s|TV|\w+(?:-\w+)*-\w+s", noun) or is_plural(noun)
-    return bool(is_noun or unit_of(noun)) and not re.search("hundred|thousand|illion", " ".join(lower))
+    head = words[cut - 1]
+    is_noun = head.endswith("s") or is_plain_word(head) or unit_of(head) or head == "TV"
+    return bool(is_noun) and not re.search("hundred|thousand|illion", " ".join(lower))
 
 
 def is_plural(word: str) -> bool:

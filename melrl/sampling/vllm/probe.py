@@ -8,7 +8,7 @@ from torch import Tensor
 from melrl.errors import require
 from melrl.policy.backend import Continuation
 from melrl.policy.policy import Policy
-from melrl.sampling.base import SamplerError
+from melrl.sampling.base import SamplerError, rounding_gap
 from melrl.sampling.vllm.protocol import ServerInfo
 
 TEXT = (
@@ -18,8 +18,6 @@ TEXT = (
     "24 + 24 / 3 = 32. The answer is 32."
 )
 TOKENS = 128
-# The largest mean gap in nats that rounding explains, for the same base model.
-BASE_GAP = {"float32": 0.005, "half": 0.25, "quantized": 1.0}
 
 
 class Probe:
@@ -43,18 +41,22 @@ class Probe:
 
     def check_base(self, server: ServerInfo, served: Sequence[float]) -> None:
         settings = self.policy.settings
-        exact = server.dtype == settings.dtype == "float32"
+        switch = self.policy.rope_switch
+        require(
+            switch is None or (server.context_length > switch) == settings.long_rope,
+            f"vLLM picks LongRoPE's factors by its --max-model-len. For this run, that of the server at {server.url} "
+            f"must be {'over' if settings.long_rope else 'at most'} {switch}.",
+        )
         stored_quantized = getattr(self.policy.base.config, "quantization_config", None) is not None
         require(
             stored_quantized or not server.quantized,
             f"The vLLM server at {server.url} is quantised and {settings.name} is not, so it would sample from another "
             "policy than the one that is trained. Start it without quantisation.",
         )
-        kind = "quantized" if stored_quantized else "float32" if exact else "half"
         self._served_before[server.url] = torch.tensor(served)
         self._rounding[server.url] = gap = _gap(self._served_before[server.url], self._base)
         require(
-            gap <= BASE_GAP[kind],
+            gap <= rounding_gap(self.policy, server.dtype),
             f"The vLLM server at {server.url} serves {server.model}, whose log-probs are {gap:.3g} from those of "
             f"{settings.name}. It must serve the same base model.",
         )

@@ -22,7 +22,7 @@ from melrl.policy.policy import Policy
 from melrl.policy.saving import gather_weights
 from melrl.records import Completion
 from melrl.runs import layout
-from melrl.sampling.base import Request, Sampler, SamplerError, Sampling, Site, Tick
+from melrl.sampling.base import Request, Sampler, SamplerError, Sampling, Site, Tick, rounding_gap
 from melrl.sampling.vllm import protocol, server
 from melrl.sampling.vllm.client import Call, Client, Refused
 from melrl.sampling.vllm.probe import Probe
@@ -74,6 +74,10 @@ class VLLM(Sampler):
         self._closing = ExitStack()
         self._server: server.Server | None = None
         self._log: Path | None = None
+
+    @property
+    def largest_gap(self) -> float:
+        return max(rounding_gap(self.policy, each.dtype) for each in self._servers)
 
     def check(self, all_weights: bool = False) -> None:
         self._all_weights = all_weights

@@ -80,7 +80,8 @@ def serve_arguments(policy: Policy, gpus: int, sleeps: bool, share: float | None
         dtype = "auto" if gpus and dtype == "float32" else dtype
         arguments += [f"--dtype={dtype}", "--enable-lora", f"--max-lora-rank={rank}"]
     arguments += ["--logprobs-mode=processed_logprobs", "--generation-config=vllm", "--disable-uvicorn-access-log"]
-    arguments.append("--max-model-len=-1")  # as long as fits, where the default fails unless the whole context does
+    # -1 is as long as fits, where the default fails unless the whole context does. The length picks LongRoPE's factors.
+    arguments.append(f"--max-model-len={policy.context_length if policy.context_length == policy.rope_switch else -1}")
     arguments.append("--api-server-count=1")  # several could not load an adapter
     if sleeps:
         arguments.append("--enable-sleep-mode")

@@ -1,0 +1,38 @@
+"""Whether the sampler draws from the policy that is trained. A model that melrl misruns shows itself here."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from melrl.engine.actor import PolicyActor
+from melrl.records import Completion
+from melrl.sampling.base import SamplerError
+
+PROMPTS = ("1", "What is 12 + 30?")  # of unequal length, so that one is padded
+NEW_TOKENS = 8
+MOST_ROWS = 16
+
+
+def check_before_sampling(actor: PolicyActor) -> None:
+    """On a few tokens, before any score comes from this sampler."""
+    context = actor.policy.context_length
+    prompts = [actor.encode(text)[: context // 2] for text in PROMPTS]
+    trial = replace(actor, temperature=1.0)
+    check_rollouts(trial, trial.complete(prompts, max_new_tokens=min(NEW_TOKENS, context // 2)))
+
+
+def check_rollouts(actor: PolicyActor, completions: Sequence[Completion]) -> None:
+    """These must come from the current weights. The longest are scored, where a fault in positions shows most."""
+    longest = sorted(completions, key=lambda each: -len(each.prompt_tokens) - len(each.tokens))[:MOST_ROWS]
+    gap, allowed, policy = actor.logprob_gap(longest), actor.sampler.largest_gap, actor.policy
+
+    def stop() -> None:
+        cause = "vLLM computes" if actor.sampler.remote else "with padding and a cache, transformers computes"
+        remedy = " Try --model.compute.fast_path=false." * (policy.path == "fast")
+        raise SamplerError(
+            f"The sampler's log-probs are {gap:.2g} from the trainer's, and rounding explains {allowed:g}: {cause} "
+            f"this {policy.base.config.model_type} model in another way than the update does, so it would learn from "
+            f"another policy's samples.{remedy}"
+        )
+
+    if gap > allowed:
+        actor.ranks.gather(stop)  # so that all ranks know that they stop together

@@ -61,6 +61,12 @@ def tokenizer_files(name: str, adapter: str | None) -> dict[str, bytes]:
             tokenizer.chat_template = read_text(Path(str(cached_file(adapter, CHAT_TEMPLATE_FILE))))
         else:
             return {}
+    size = loading.load_config(name).get_text_config().vocab_size
+    require(
+        len(tokenizer) <= max(size, len(base)),
+        f"The adapter {adapter} has a tokenizer of {len(tokenizer)} tokens, and {name} has {size}. Merge it into its "
+        "resized base, and give that as model.name.",
+    )
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = (path for path in Path(folder).rglob("*") if path.is_file())

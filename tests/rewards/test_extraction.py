@@ -1,6 +1,6 @@
 import pytest
 
-from melrl import Completion
+from melrl import Completion, Problem
 from melrl.rewards.extraction import EXTRACTORS
 
 
@@ -69,3 +69,22 @@ def test_answer_line_reads_what_follows_the_last_mark(text, answer):
 )
 def test_last_number_reads_a_whole_number_with_its_sign(text, answer):
     assert final_answer(text, "last_number") == answer
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<|channel>thought\n", "<channel|>"),
+        ("[THINK]", "[/THINK]"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("<seed:think>", "</seed:think>"),
+    ],
+)
+def test_other_models_drafts_are_no_answers(reward, opening, closing):
+    texts = [
+        rf"{opening}\boxed{{3}}",
+        rf"{opening}\boxed{{3}}{closing}No.",
+        rf"{opening}\boxed{{4}}{closing}\boxed{{3}}",
+    ]
+    verdicts = reward.grade([Problem("p", "q", "3")] * 3, [Completion(text) for text in texts])
+    assert [each.correct for each in verdicts] == [False, False, True]

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -9,6 +10,18 @@ pytest.register_assert_rewrite("tests.support")
 
 # Tiny models gain nothing from threads, and several processes on two cores would fight over them.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the imported libraries, whose objects it would walk again in every run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +62,13 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def fit(toy, tmp_path):
+def no_curves(monkeypatch):
+    """Leaves out a fit's curves.png, which takes as long as a short run. `finished` has one."""
+    monkeypatch.setattr("melrl.training.trainer.plot_run", lambda run, out: None)
+
+
+@pytest.fixture
+def fit(toy, tmp_path, no_curves):
     """Trains the toy config into the folder `run`. A keyword's `__` stands for a dot."""
 
     def fit(folder="run", ckpt_path=None, **overrides):

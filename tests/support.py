@@ -1,5 +1,6 @@
 """What tests in several folders share: policies, slow and literal log-probs, and a toy run."""
 
+import gc
 import json
 import os
 import random
@@ -9,6 +10,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 import yaml
 
@@ -27,6 +29,14 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOY_CHARACTERS = "ab .\n"
 TOY_REPLAY = "{experience}" + "b." * 24 + "{prompt}"  # after an analysis alone, the toy model is hardly ever right
 SELF_TAUGHT = {"class_path": "SDPO", "init_args": {"prompt": "{solution}.{prompt}", "top_k": 4}}
+# Overrides for the `fit` fixture. The first costs about half of a toy run, and the second a quarter.
+SHORT = {"model__objective": "GRPO", "data__evaluation__samples": 0}
+ONE_STEP = {"model__objective": "GRPO", "data__validation": [], "trainer__max_steps": 1}
+
+
+def slow(*values, **options):
+    """A case of a parametrised test that runs in the slow tier."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def make_policy(
@@ -219,5 +229,6 @@ def assert_same_run(first, second):
 if __name__ == "__main__":
     from melrl import fit
 
+    gc.freeze()
     for job in json.loads(sys.argv[2]):
         fit(job.pop("config", sys.argv[1]), job, job.pop("ckpt_path", None))

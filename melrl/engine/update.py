@@ -20,7 +20,7 @@ from melrl.engine.teachers import Score, Teachers
 from melrl.errors import require
 from melrl.objectives.terms import Term
 from melrl.policy.backend import PADDING, Continuation
-from melrl.policy.memory import give_back, naming_the_budget
+from melrl.policy.memory import naming_the_budget, release_memory
 from melrl.policy.policy import Policy
 from melrl.policy.readout import Likeliest
 from melrl.policy.sharding import whole
@@ -89,7 +89,7 @@ class Update:
             apply(True)
         self._teachers.follow_the_policy()
         if minibatches:
-            give_back(self.policy.device)
+            release_memory(self.policy.device)
         nothing = None if minibatches else 0.0
         return {
             "train/loss": fmean(losses) if losses else nothing,

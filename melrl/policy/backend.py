@@ -25,7 +25,7 @@ class Continuation(NamedTuple):
 
     @property
     def inputs(self) -> Tokens:
-        """The last target token predicts nothing, so the model never reads it."""
+        """The tokens that the model reads: all but the last of the target, which predicts nothing."""
         return self.prompt + self.target[:-1]
 
 
@@ -74,10 +74,9 @@ def logits_chunk(breadth: int, device: torch.device) -> int:
 
 
 def tokens_at_once(model: Any) -> int:
-    """For logits over the whole vocabulary. Each chunk reads the whole head, so it outgrows a CPU's cache."""
-    return logits_chunk(model.config.get_text_config().vocab_size, model.device) * (
-        64 if model.device.type == "cpu" else 1
-    )
+    """How many tokens get whole logits at once. On a CPU, more than its cache holds: a chunk reads the whole head."""
+    chunk = logits_chunk(model.config.get_text_config().vocab_size, model.device)
+    return 64 * chunk if model.device.type == "cpu" else chunk
 
 
 def flatten_targets(batch: Sequence[Continuation], device: torch.device) -> tuple[Tensor, Tensor]:

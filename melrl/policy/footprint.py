@@ -12,7 +12,7 @@ from melrl.policy.settings import Lora
 
 @dataclass(frozen=True)
 class Footprint:
-    """Counts of numbers, not bytes.
+    """The sizes of a model, as counts of numbers and not as bytes.
 
     Attributes:
         weights: All of the base's, with tied ones counted once.
@@ -37,11 +37,9 @@ class Footprint:
     @classmethod
     def of(cls, name: str, lora: Lora | None, adapter: str | None, fast_path: bool) -> "Footprint":
         model = loading.load_outline(name, torch.float32, published.architecture_of(name))
-        config, weights, by_layer = (
-            model.config.get_text_config(),
-            _count(model),
-            [*map(_count, loading.layers_of(model))],
-        )
+        config = model.config.get_text_config()
+        weights = _count(model)
+        by_layer = [_count(layer) for layer in loading.layers_of(model)]
         if lora is not None:
             loading.add_outline_of_adapter(model, lora, adapter)
         is_fast = fast_path and fast.obstacle(model) is None

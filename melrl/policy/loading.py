@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from melrl.errors import MelrlError, require
-from melrl.policy.memory import give_back
+from melrl.policy.memory import release_memory
 from melrl.policy.settings import Dtype, Lora, PolicySettings
 
 # peft imports bitsandbytes for every adapter, which then misses an inference kernel that melrl never uses.
@@ -30,7 +30,7 @@ _ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
 
 
 def choose_dtype(dtype: Dtype, device: torch.device) -> Dtype:
-    """bf16 only where the processor has instructions for it: emulated, it is several times slower than fp32."""
+    """Resolve `auto`: bf16 only where the processor has it, since emulated it is several times slower than fp32."""
     if dtype != "auto":
         return dtype
     return "bfloat16" if has_bf16(device) else "float32"
@@ -58,7 +58,7 @@ def naming_failures(what: str) -> Iterator[None]:
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """transformers' own, for reading and writing weights. The hub's download bars stay."""
+    """Hide transformers' bars for reading and writing weights. The hub's download bars stay."""
     previous = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
@@ -121,8 +121,8 @@ def _from_pretrained(settings: PolicySettings, **options: Any) -> Any:
 
 
 @contextmanager
-def posing_as(model: Any, dtype: torch.dtype | None) -> Iterator[None]:
-    """peft rounds a new adapter to its base's dtype, which must be the run's and not the files'."""
+def placeholder_weights(model: Any, dtype: torch.dtype | None) -> Iterator[None]:
+    """Swap in empty weights of `dtype`. peft rounds a new adapter to its base's dtype, which must be the run's."""
     stored = {weight: weight.data for weight in model.parameters() if dtype not in (None, weight.dtype)}
     for weight in stored:
         weight.data = torch.zeros((), dtype=dtype).expand(weight.shape)
@@ -151,7 +151,7 @@ def load_base(settings: PolicySettings, device: torch.device) -> Any:
 
 
 def fingerprint(weights: Iterable[tuple[str, Any]]) -> str:
-    """Tells models apart by a sample of each weight, whatever their path and float type."""
+    """A hash of a sample of each weight, which tells models apart whatever their path and float type."""
     digest = hashlib.sha256()
     for name, weight in sorted(weights):
         digest.update(name.encode())
@@ -207,7 +207,7 @@ def _default_targets(base: Any) -> tuple[list[str], list[str]]:
 
 def add_existing_adapter(base: Any, adapter: str) -> Any:
     with naming_failures(f"the adapter {adapter!r}"):
-        config = _without_imports(PeftConfig.from_pretrained(adapter))
+        config = _refuse_megatron(PeftConfig.from_pretrained(adapter))
         require(isinstance(config, LoraConfig), f"{adapter} is a {config.peft_type} adapter, and melrl trains LoRA.")
         misfit = f"The adapter {adapter} does not fit this model. It was made for {config.base_model_name_or_path}."
         try:
@@ -223,18 +223,18 @@ def add_existing_adapter(base: Any, adapter: str) -> Any:
 
 def add_outline_of_adapter(outline: Any, lora: Lora, adapter: str | None) -> None:
     with naming_failures(f"the adapter {adapter!r}"):
-        config = None if adapter is None else _without_imports(PeftConfig.from_pretrained(adapter))
+        config = None if adapter is None else _refuse_megatron(PeftConfig.from_pretrained(adapter))
     with init_empty_weights():
         add_new_adapter(outline, lora, seed=0) if config is None else get_peft_model(outline, config)
 
 
 def add_described_adapter(base: Any, description: dict[str, Any]) -> Any:
     """An adapter of the shape that `describe_adapter` gave, whose weights the caller then fills in."""
-    return get_peft_model(base, _without_imports(LoraConfig.from_peft_type(**description)))
+    return get_peft_model(base, _refuse_megatron(LoraConfig.from_peft_type(**description)))
 
 
-def _without_imports(config: Any) -> Any:
-    """For an adapter with a `megatron_config`, peft imports whatever module its `megatron_core` names."""
+def _refuse_megatron(config: Any) -> Any:
+    """Refuse an adapter with a `megatron_config`: peft would import whatever module its `megatron_core` names."""
     require(not getattr(config, "megatron_config", None), "The adapter is for Megatron's layers, which melrl has not.")
     return config
 
@@ -248,7 +248,7 @@ def layers_of(model: Any) -> list[Any]:
 
 
 def checkpoint_layers(model: Any) -> None:
-    """transformers' own switch works only in train mode, which would also turn dropout on and the KV cache off."""
+    """Turn on gradient checkpointing. transformers' own needs train mode, which has dropout and no KV cache."""
     layers = layers_of(model)
     require(bool(layers), "This model has no layers to checkpoint. Unset model.compute.gradient_checkpointing.")
     for layer in layers:
@@ -259,10 +259,10 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if args and args[0].is_cpu:  # the inputs that are kept would pin each layer's freed blocks in the heap
-        forward = partial(_after_giving_back, forward)
+        forward = partial(_after_releasing_memory, forward)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
 
 
-def _after_giving_back(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    give_back(args[0].device)
+def _after_releasing_memory(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    release_memory(args[0].device)
     return forward(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Memory: the default budgets, giving it back, and running out."""
+"""Memory: the default budgets, releasing it, and running out."""
 
 import ctypes
 import os
@@ -24,14 +24,14 @@ def budgets_for(gpu_bytes: float | None, dtype: str) -> Compute:
 
 
 def largest_block(device: torch.device) -> int:
-    """A budget is only a limit, and may exceed what the device has. The rest is for the tensors of a pass."""
+    """The most bytes that the KV cache may take, whatever its budget. The rest is for the tensors of a pass."""
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     torch.cuda.empty_cache()
     return int(0.8 * torch.cuda.mem_get_info(device)[0])
 
 
-def give_back(device: torch.device) -> None:
+def release_memory(device: torch.device) -> None:
     """Return freed memory to the system, or the next phase's tensors would settle in its holes. No setting changes."""
     if device.type == "cuda":
         torch.cuda.empty_cache()

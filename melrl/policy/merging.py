@@ -37,7 +37,7 @@ def save_merged(policy: Policy, folder: Path) -> float:
 
 
 def _in_full_precision(policy: Policy) -> Any:
-    """A quantised base is expanded, not loaded afresh, since the adapter was trained on its rounded weights."""
+    """The model in fp32. A quantised base is expanded, not loaded afresh: the adapter was trained on its rounding."""
     if getattr(policy.base.config, "quantization_config", None) is None:
         return policy.model.float()
     state = policy.state()
@@ -55,7 +55,7 @@ def _in_full_precision(policy: Policy) -> Any:
 
 
 def _untie(base: Any) -> None:
-    """An update of the head, or of the embeddings, must not be merged into a weight that the other one shares."""
+    """Give the head a weight of its own, if it shares the embeddings' and either of them has an update to merge."""
     ends = base.get_input_embeddings(), base.get_output_embeddings()
     embeddings, head = (getattr(end, "base_layer", end) for end in ends)
     if head.weight is embeddings.weight and any(isinstance(end, LoraLayer) for end in ends):

@@ -82,7 +82,7 @@ class PlainBackend:
         return captured[0]
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """Some models cap or scale their logits, so the chunk goes through the model's own last lines."""
+        """A chunk's logits, through the model's own last lines, since some models cap or scale them."""
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: (hidden[None],)):
             one_token = torch.ones(1, 1, dtype=torch.long, device=hidden.device)
             return _run(self.model, one_token, attention_mask=one_token, use_cache=False).logits[0]

@@ -23,11 +23,11 @@ from melrl.records import Tokens
 
 logger = logging.getLogger("melrl")
 
-_FOUND = ("architecture", "long_rope", "tokenizer")  # settings that `resolve` finds out
+_RESOLVED = ("architecture", "long_rope", "tokenizer")  # settings that `resolve` finds out
 
 
 class Policy(ABC):
-    """Stays in eval mode for good, so that dropout never parts the sampler from the trainer.
+    """A model that samples and scores. It stays in eval mode, so that dropout never parts sampler from trainer.
 
     Args:
         settings: What to load.
@@ -143,19 +143,19 @@ class Policy(ABC):
 
     @abstractmethod
     def base_logprobs(self, batch: Sequence[Continuation]) -> list[Tensor]:
-        """Under the model of `settings.name` alone."""
+        """Log-probs under the model of `settings.name` alone."""
 
     @abstractmethod
     def reference_logprobs(self, batch: Sequence[Continuation], read: Readout | None = None) -> list[Tensor]:
-        """Under the policy that training started from."""
+        """Log-probs under the policy that training started from."""
 
     @property
     def adapter_fingerprint(self) -> str:
-        """Of the adapter that training started from, if any."""
+        """The fingerprint of the adapter that training started from, if any."""
         return ""
 
     def checksum(self) -> list[int]:
-        """Changes with the weights, whoever changes them."""
+        """A checksum of the trained weights, which shows a change whoever made it."""
         return sharding.bit_sums(self.parameters.values(), self.device)
 
     def describe(self) -> dict[str, Any]:
@@ -166,7 +166,7 @@ class Policy(ABC):
             "dtype": self.settings.dtype,
             "budgets": self.settings.compute.budgets(),
             "shape": _shape(self.settings),
-            **{name: getattr(self.settings, name) for name in _FOUND},
+            **{name: getattr(self.settings, name) for name in _RESOLVED},
         }
 
     def state(self) -> dict[str, Any]:
@@ -179,7 +179,7 @@ class Policy(ABC):
         return (resolve(settings, device, state), device, mesh) == (self.settings, self.device, self.mesh)
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Weights that are too large to pass around are left out of `state`, or filled in by its `read(parameters)`."""
+        """Load an earlier `state()`. Large weights are left out of it, or filled in by its `read(parameters)`."""
         _check_settings(self.settings, state)
         require(
             state["base_fingerprint"] == self.base_fingerprint,
@@ -216,7 +216,7 @@ def resolve(settings: PolicySettings, device: torch.device, state: Mapping[str, 
         found["architecture"] = published.architecture_of(settings.name, settings.adapter)
         found["tokenizer"] = published.tokenizer_files(settings.name, settings.adapter)
     else:  # before format 3, every run took AutoModelForCausalLM's class and the base's tokenizer
-        found |= {name: state[name] for name in _FOUND if name in state}
+        found |= {name: state[name] for name in _RESOLVED if name in state}
     return replace(settings, dtype=dtype if settings.dtype == "auto" else settings.dtype, compute=compute, **found)
 
 

@@ -41,7 +41,7 @@ def _messages(*turns: tuple[str, str]) -> list[dict[str, str]]:
 
 
 def _declared_marks(tokenizer: Any) -> Marks | None:
-    """From its response template, which gives each mark as a pattern, a text or several texts."""
+    """The thinking marks of the tokenizer's response template, which gives each as a pattern, a text or texts."""
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
     thinking: dict[str, Any] = next((fields[name] for name in ("reasoning_content", "thinking") if name in fields), {})
 
@@ -89,15 +89,15 @@ class Prompter:
 
     def render(self, prompt: str) -> str:
         """The text that the model reads when the user says `prompt`."""
-        return self._usual(prompt).replace(_CUT, "")
+        return self._templated(prompt).replace(_CUT, "")
 
     def encode(self, prompt: str, problem: Problem | None = None) -> Tokens:
-        """Only a template makes control tokens. One that is typed in `prompt` is spelled out, as any other text.
+        """A prompt's tokens. Only a template makes control tokens: one that is typed in `prompt` is spelled out.
 
         For a verbatim problem, `prompt` takes the place of its question.
         """
         verbatim = problem and problem.verbatim
-        text = self._verbatim(prompt, problem.question, verbatim) if problem and verbatim else self._usual(prompt)
+        text = self._verbatim(prompt, problem.question, verbatim) if problem and verbatim else self._templated(prompt)
         first, *others = text.split(_CUT)
         # A chat template writes its own begin token, and other text may.
         begin, is_chat = self.tokenizer.bos_token, self.template is None and (not verbatim or bool(verbatim.messages))
@@ -114,32 +114,32 @@ class Prompter:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
-    def _as_text(self, value: Any) -> Any:
-        """With a cut inside each control token that is no template's, at any depth."""
+    def _escaped(self, value: Any) -> Any:
+        """The value with a cut inside each control token that is no template's, at any depth."""
         if isinstance(value, Mapping):
-            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [*map(self._as_text, value)]
+            return [*map(self._escaped, value)]
         if not isinstance(value, str):
             return value
         spans = value.template_spans if isinstance(value, Filled) else []
         meant = {match.start() for span in spans for match in self._control_starts.finditer(value, *span)}
         return self._control_starts.sub(lambda match: match[0] + _CUT * (match.start() not in meant), value)
 
-    def _usual(self, prompt: str) -> str:
+    def _templated(self, prompt: str) -> str:
         system = self.format.system
         if self.template is not None:
-            texts = self._as_text({"{prompt}": prompt, "{system}": system or ""})
+            texts = self._escaped({"{prompt}": prompt, "{system}": system or ""})
             text = re.sub(r"\{(prompt|system)\}", lambda slot: texts[slot[0]], self.template)
             return f"{system}\n\n{text}" if system and "{system}" not in self.template else text
         turns = [("system", system)] if system is not None else []
-        return self._chat(self._as_text(_messages(*turns, ("user", prompt))), add_generation_prompt=True)
+        return self._chat(self._escaped(_messages(*turns, ("user", prompt))), add_generation_prompt=True)
 
     def _verbatim(self, prompt: str, question: str, verbatim: Verbatim) -> str:
-        """Where the row's special tokens count, those of a lesson or a solution around it still do not."""
-        before, own, after = "", "", self._as_text(prompt)
+        """A verbatim row's text. Where its special tokens count, those of a lesson around it still do not."""
+        before, own, after = "", "", self._escaped(prompt)
         if verbatim.special_tokens:
-            before, own, after = after.rpartition(self._as_text(question))
+            before, own, after = after.rpartition(self._escaped(question))
             own = own and question
         if not verbatim.messages:
             return self._inside_last_user_turn(before, own, after) if own else after
@@ -148,7 +148,7 @@ class Prompter:
             "Verbatim messages need the chat template, which data.prompt.template replaces. Set that in the `prompt` "
             "of the sources that want it.",
         )
-        messages = list(verbatim.messages) if verbatim.special_tokens else self._as_text(verbatim.messages)
+        messages = list(verbatim.messages) if verbatim.special_tokens else self._escaped(verbatim.messages)
         messages[verbatim.asked] = {**messages[verbatim.asked], "content": before + own + after}
         continued = messages[-1]["role"] == "assistant"
         if self.template is not None:  # the model has no chat template
@@ -157,7 +157,7 @@ class Prompter:
         return self._chat(messages, add_generation_prompt=not continued, continue_final_message=continued)
 
     def _inside_last_user_turn(self, before: str, text: str, after: str) -> str:
-        """`text` is in the model's chat format, in which a lesson must not stand outside every turn."""
+        """Put `before` and `after` inside the last user's turn of `text`, which is in the model's chat format."""
         if (before or after) and (end_id := self._end_of_turn()) is not None:
             chat = self._chat(_messages(("user", "?"), ("assistant", _CUT), ("user", _CUT)))
             end = self.decode([end_id])

@@ -74,7 +74,7 @@ def tokenizer_files(name: str, adapter: str | None) -> dict[str, bytes]:
 
 
 def load_tokenizer(name: str, files: Mapping[str, bytes]) -> Any:
-    """The one in `files`, or else the model's."""
+    """The tokenizer in `files`, or else the model's."""
     if not files:
         return loading.load_tokenizer(name)
     with tempfile.TemporaryDirectory() as folder:

@@ -64,7 +64,7 @@ def read_in_chunks(
     read: Readout,
     size: int,
 ) -> Tensor:
-    """`logits_of` takes `size` of the states [n, width] at a time. The backward pass calls it again."""
+    """Apply `read` to the log-probs of `size` of the states [n, width] at a time. The backward pass redoes each."""
 
     def chunk(part: Tensor, rows: slice) -> Tensor:
         return read((logits_of(part).float() / temperatures[rows, None]).log_softmax(-1), targets[rows], rows)

@@ -29,7 +29,7 @@ def gather_weights(policy: Policy, keep: bool) -> dict[str, Tensor]:
 
 
 def save_gathered(policy: Policy, weights: dict[str, Tensor], folder: Path) -> None:
-    """Under the names of the model's own files. `save_pretrained` would write on no machine but the first."""
+    """Write weights under the names of the model's files. `save_pretrained` writes only on the first machine."""
     folder.mkdir(parents=True)
     save_torch_state_dict(revert_weight_conversion(policy.base, weights), folder)
 

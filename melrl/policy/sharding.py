@@ -18,7 +18,7 @@ from melrl.policy.loading import layers_of
 def shard(
     model: Any, mesh: DeviceMesh, device: torch.device, held: torch.dtype, used: torch.dtype, leave: Collection[Any]
 ) -> None:
-    """Shards are `held` in one dtype, and gathered in the one that is `used`. Each rank keeps `leave` whole."""
+    """Shard all weights but `leave`. They are `held` in one dtype, and gathered in the one that is `used`."""
     precision = MixedPrecisionPolicy(used, reduce_dtype=torch.float32, cast_forward_inputs=False)
     whole_weights = set(leave)
     for unit in [*layers_of(model), model]:  # one at a time, so that only one is ever whole on the device
@@ -38,7 +38,7 @@ def is_sharded(model: Any) -> bool:
 
 
 def as_forward(model: Any, work: Callable[[], Tensor]) -> Tensor:
-    """For work that uses the model's parts, and so would skip the hooks that gather its embeddings and head."""
+    """Run `work` as the model's forward, so that FSDP gathers the embeddings and the head for it."""
     return model.melrl_call(work) if is_sharded(model) else work()
 
 
@@ -52,7 +52,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def copy_into(target: Tensor, source: Tensor) -> None:
-    """Either may be sharded."""
+    """Copy `source` into `target`. Either may be sharded."""
     if not isinstance(target, DTensor):
         source = whole(source)
     elif not isinstance(source, DTensor):

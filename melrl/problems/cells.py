@@ -36,12 +36,12 @@ class UnreadableCell(Exception):
     """The cell holds something, but no question or answer. The message is the reason for dropping its row."""
 
 
-class Spoiled(str):
+class CorruptCell(str):
     """A cell that a spreadsheet has changed. As a question or an answer it drops its row; elsewhere it is text."""
 
     reason: str
 
-    def __new__(cls, text: str, reason: str = "") -> "Spoiled":
+    def __new__(cls, text: str, reason: str = "") -> "CorruptCell":
         cell = super().__new__(cls, text)
         cell.reason = reason
         return cell
@@ -153,7 +153,7 @@ def _user_message(messages: Any) -> Any:
 
 def cell_text(cell: Any) -> str:
     if isinstance(cell, str):
-        if isinstance(cell, Spoiled):
+        if isinstance(cell, CorruptCell):
             raise UnreadableCell(cell.reason)
         cell = restore_commands(cell)
         if _DAMAGE.search(cell):

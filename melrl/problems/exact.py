@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from melrl.errors import MelrlError, require
-from melrl.problems.cells import Spoiled, UnreadableCell, answer_text, is_list, plain_name, role_of, unquoted
+from melrl.problems.cells import CorruptCell, UnreadableCell, answer_text, is_list, plain_name, role_of, unquoted
 from melrl.problems.columns import CHATS, PROMPTS, Column, Row, Sample, cell_at
 from melrl.problems.problem_set import digest
 from melrl.problems.source import SLOT, Source
@@ -133,7 +133,7 @@ def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _text(cell: Any) -> str:
-    if isinstance(cell, Spoiled):
+    if isinstance(cell, CorruptCell):
         raise UnreadableCell(cell.reason)
     if isinstance(cell, Mapping | bytes):
         raise UnreadableCell("with a record or bytes in place of text")

@@ -56,7 +56,7 @@ def test_options_in_any_form_join_the_question_and_the_answer_is_a_letter(option
 @pytest.mark.parametrize(
     "row",
     [
-        {"answers": ["(1, 2)", "|x|"], "correct": 1},
+        {"answers": ["(1, 2)", "|x|"], "correct": 2},
         {"answers": {"a": "(1, 2)", "b": "|x|"}, "correct_answer": "|x|"},
         {"possible_answers": ["(1, 2)", "|x|"], "answer": "B"},
         {"option_list": ["(1, 2)", "|x|"], "answer": "B"},

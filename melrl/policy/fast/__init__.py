@@ -12,11 +12,11 @@ from melrl.policy.fast.attention import hidden_states, install_attention
 from melrl.policy.fast.cache import Block
 from melrl.policy.fast.decoder import FastDecoder
 from melrl.policy.fast.head import target_logprobs
-from melrl.policy.fast.layers import make_lean
+from melrl.policy.fast.layers import install_lean_forwards
 from melrl.policy.fast.pack import Pack, split_into_packs
 from melrl.policy.fast.stack import Stack
 from melrl.policy.fast.step import decode
-from melrl.policy.memory import give_back, largest_block
+from melrl.policy.memory import largest_block, release_memory
 from melrl.policy.readout import Readout, read_in_chunks
 from melrl.policy.sharding import as_forward
 from melrl.records import Tokens
@@ -46,7 +46,7 @@ class FastBackend:
         if compile_decoder:
             self._compiled = torch.compile(decode, mode="reduce-overhead" if model.device.type == "cuda" else None)
         install_attention(model)
-        make_lean(model)
+        install_lean_forwards(model)
         self._block: Block | None = None
         self._stack: Stack | None = None
         self._decoder: FastDecoder | None = None
@@ -79,7 +79,7 @@ class FastBackend:
         self.forget_weights()
         if self._block is not None:
             self._block = None
-            give_back(self.model.device)
+            release_memory(self.model.device)
 
     def _score(self, batch: Sequence[Continuation], read: Readout | None) -> Tensor:
         pack = Pack([item.inputs for item in batch], self.model.device)

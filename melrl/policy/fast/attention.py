@@ -55,7 +55,8 @@ class Branches:
     def __init__(self, paths: Sequence[Tensor], counts: Sequence[int]) -> None:
         device = paths[0].device
         self._masks: list[Tensor | None] = []
-        seen, asking, answered, first_query, first_row = [], [], [], 0, 0
+        key_index, query_index, output_index = [], [], []
+        first_query = first_row = 0
         for path, count in zip(paths, counts, strict=True):
             prefix, keys = len(path) - count, padded_length(len(path))
             if device.type == "cpu" and prefix > count // 4:
@@ -64,22 +65,24 @@ class Branches:
             else:  # the causal kernel aligns the first query with the first key, so the prefix gets dummy queries
                 rows, dummies = keys, prefix
                 self._masks.append(None)
-            seen.append(torch.cat([path, path[-1:].expand(keys - len(path), *path.shape[1:])]))
-            asking.append(first_query + (torch.arange(rows) - dummies).clamp(0, count - 1))
-            answered.append(first_row + dummies + torch.arange(count))
+            key_index.append(torch.cat([path, path[-1:].expand(keys - len(path), *path.shape[1:])]))
+            query_index.append(first_query + (torch.arange(rows) - dummies).clamp(0, count - 1))
+            output_index.append(first_row + dummies + torch.arange(count))
             first_query, first_row = first_query + count, first_row + rows
-        self._key_counts, self._row_counts = list(map(len, seen)), list(map(len, asking))
-        self.seen, self._asking, self._answered = (torch.cat(each).to(device) for each in (seen, asking, answered))
+        self._key_counts, self._row_counts = list(map(len, key_index)), list(map(len, query_index))
+        self.key_index = torch.cat(key_index).to(device)
+        self._query_index = torch.cat(query_index).to(device)
+        self._output_index = torch.cat(output_index).to(device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """`key` and `value` are those at `seen`."""
-        queries = query.index_select(0, self._asking).split(self._row_counts)
+        """Causal attention within each sequence. `key` and `value` are those at `key_index`."""
+        queries = query.index_select(0, self._query_index).split(self._row_counts)
         parts = zip(queries, key.split(self._key_counts), value.split(self._key_counts), self._masks, strict=True)
-        return torch.cat([_attend(*each, scale) for each in parts]).index_select(0, self._answered)
+        return torch.cat([_attend(*each, scale) for each in parts]).index_select(0, self._output_index)
 
 
 def padded_length(length: int) -> int:
-    """Multiples of 32, and from 256 on, four lengths to each doubling."""
+    """The length rounded up: to multiples of 32, and from 256 on, four lengths to each doubling."""
     step = max(32, 2 ** (length.bit_length() - 3))
     return -(-length // step) * step
 
@@ -102,7 +105,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scal
 
 
 class _ShortAttention(torch.autograd.Function):
-    """Scores in fp32, and every other product in bf16. A KV head's query heads are rows of one matrix."""
+    """Attention with its scores in fp32 and every other product in bf16. A KV head's queries are one matrix."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:

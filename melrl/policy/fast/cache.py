@@ -10,7 +10,7 @@ from melrl.policy.backend import kv_shape
 
 
 class Block:
-    """A place holds one head's key or value for one token, and has the same number in every layer."""
+    """The cache's memory. A place holds one head's key or value for one token, and has one number in all layers."""
 
     def __init__(self, model: Any, size_bytes: int) -> None:
         layers, self.kv_heads, head_size = kv_shape(model.config)
@@ -19,7 +19,7 @@ class Block:
         self._cleared = 0
 
     def clear_up_to(self, end: int) -> None:
-        """Attention gives an unused place a weight of 0, so it may hold any number but NaN. Each is cleared once."""
+        """Zero each place once. Attention gives an unused one a weight of 0, so it may hold any number but NaN."""
         self.memory[:, self._cleared : end].zero_()
         self._cleared = max(self._cleared, end)
 
@@ -30,7 +30,7 @@ class Block:
         self.memory[layer].index_copy_(0, places.flatten(), vectors.flatten(0, -2))
 
     def copy(self, moves: list[tuple[Tensor, Tensor]]) -> None:
-        """From each first set of places to the second, all at once, so they may overlap."""
+        """Copy from each first set of places to the second, all at once, so they may overlap."""
         if moves:
             sources, targets = map(torch.cat, zip(*moves, strict=True))
             for layer in range(len(self.memory)):
@@ -49,7 +49,7 @@ class Slots:
         self._first_places = torch.arange(start, self.end, width, device=block.memory.device).view(shape[:3])
 
     def places(self, slot: int, length: int) -> Tensor:
-        """[tokens, key or value, kv_head]"""
+        """The places [tokens, key or value, kv_head] of a slot's first tokens."""
         return self._first_places[:, slot] + torch.arange(length, device=self._vectors.device)[:, None, None]
 
     def by_layer(self, count: int, width: int) -> tuple[Tensor, ...]:

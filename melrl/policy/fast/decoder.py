@@ -12,7 +12,7 @@ from torch import Tensor
 from melrl.policy.backend import fill_gaps, memory_costs, require_room
 from melrl.policy.fast.cache import Block, Slots
 from melrl.policy.fast.pack import common_length
-from melrl.policy.fast.prefill import Unread, prefill
+from melrl.policy.fast.prefill import PrefillPrompt, prefill
 from melrl.policy.fast.stack import Stack
 from melrl.policy.fast.step import Row, decode, make_step
 from melrl.records import Tokens
@@ -28,11 +28,16 @@ class _Sequence:
     last_hidden: Tensor = field(init=False)  # of a prompt
 
 
-class _Shelf:
-    """Live sequences fill the first slots, so that a step reads plain slices. Finished ones stay until overwritten."""
+class SlotTable:
+    """Which sequence is in each slot. Live ones come first, so that a step reads plain slices of the cache.
+
+    Finished ones stay until they are overwritten, and a later prompt may start from them.
+    """
 
     def __init__(self, slots: Slots) -> None:
-        self.slots, self.held, self.live_count = slots, list[_Sequence](), 0
+        self.slots = slots
+        self.held: list[_Sequence] = []
+        self.live_count = 0
 
     @property
     def live(self) -> list[_Sequence]:
@@ -44,7 +49,7 @@ class _Shelf:
         self.live_count += 1
 
     def keep(self, slots: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-        """Gives the copies to make. A sequence keeps its slot, or swaps with one that is not kept."""
+        """Make these the live slots, by swaps with finished ones. Returns the copies that the cache then needs."""
         moves = []
         for new, old in enumerate(slots):
             if new != old:
@@ -61,7 +66,7 @@ class _Shelf:
 
 
 class FastDecoder:
-    """A group's prompt is stored once, and each of its rows has a slot for what it adds.
+    """Generates with continuous batching. A group's prompt is stored once, and each row has a slot for what it adds.
 
     Args:
         earlier: The block's last decoder, on the same weights. New prompts start from what it has left there.
@@ -81,14 +86,14 @@ class FastDecoder:
         self.stack, self.block, self.prefill_tokens, self.compiled = stack, block, prefill_tokens, compiled
         longest = max(map(len, prompts))
         row_count, prompt_count = _capacity(stack.model, block, prompts, longest, max_new_tokens)
-        self.prompts = _Shelf(Slots(block, 0, prompt_count, longest))
-        self.rows = _Shelf(Slots(block, self.prompts.slots.end, row_count, max_new_tokens))
+        self.prompts = SlotTable(Slots(block, 0, prompt_count, longest))
+        self.rows = SlotTable(Slots(block, self.prompts.slots.end, row_count, max_new_tokens))
         self._largest_group = min(row_count, max(Counter(prompts).values()))
         self._reusable = (earlier or self).prompts, (earlier or self).rows
 
     @property
     def is_idle(self) -> bool:
-        """Otherwise it was cut short, and a slot may not hold what it says."""
+        """Whether its generation has ended. After one that was cut short, a slot may not hold what it says."""
         return not self.prompts.live_count
 
     def admit(self, prompts: Sequence[Tokens]) -> Tensor | None:
@@ -102,7 +107,7 @@ class FastDecoder:
                 live[tokens] = new[tokens] = _Sequence(tokens)
             admitted.append(live[tokens])
         if new:
-            self._read([new[tokens] for tokens in sorted(new)])
+            self._prefill([new[tokens] for tokens in sorted(new)])
         for prompt in admitted:
             self.rows.add(_Sequence([], prompt))
         return self.stack.logits(torch.stack([prompt.last_hidden for prompt in admitted])) if admitted else None
@@ -119,40 +124,45 @@ class FastDecoder:
             row.tokens.append(token)
         return logits
 
-    def _read(self, prompts: list[_Sequence]) -> None:
+    def _prefill(self, prompts: list[_Sequence]) -> None:
         # The last token is read in any case, for its hidden state.
         cached = _cached_prefixes([prompt.tokens[:-1] for prompt in prompts], *self._reusable)
         self._reusable = self.prompts, self.rows
         for prompt in prompts:
             self.prompts.add(prompt)
-        unread = [Unread(p.tokens, self.prompts.places(p), len(old)) for p, old in zip(prompts, cached, strict=True)]
+        unread = [
+            PrefillPrompt(prompt.tokens, self.prompts.places(prompt), start=len(old))
+            for prompt, old in zip(prompts, cached, strict=True)
+        ]
         self.block.copy([(old, new.places[: new.start]) for old, new in zip(cached, unread, strict=True) if new.start])
         for prompt, end in zip(prompts, prefill(self.stack, self.block, unread, self.prefill_tokens), strict=True):
             prompt.last_hidden = end
 
     def _step(self, tokens: list[int]) -> Tensor:
-        seats_taken: Counter[int] = Counter()
+        group_sizes: Counter[int] = Counter()
         rows = []
         for row, token in zip(self.rows.live, tokens, strict=True):
             assert row.prompt is not None
             slot = row.prompt.slot
-            rows.append(Row(token, slot, len(row.prompt.tokens), len(row.tokens), seats_taken[slot]))
-            seats_taken[slot] += 1
+            rows.append(Row(token, slot, len(row.prompt.tokens), len(row.tokens), group_sizes[slot]))
+            group_sizes[slot] += 1
+        prompt_caches: Sequence[Tensor]
+        row_caches: Sequence[Tensor]
         if self.compiled is None:
-            seats = max(seats_taken.values())
-            prompt_caches: Sequence[Tensor]
-            row_caches: Sequence[Tensor]
-            prompt_caches = self.prompts.slots.by_layer(len(seats_taken), max(row.prompt_length for row in rows))
+            group_size = max(group_sizes.values())
+            prompt_caches = self.prompts.slots.by_layer(len(group_sizes), max(row.prompt_length for row in rows))
             row_caches = self.rows.slots.by_layer(len(rows), max(row.length for row in rows) + 1)
         else:
             # An idle row writes to its slot's last place, which no row fills: a row's last token is never fed.
-            rows += [Row(0, 0, 1, self.rows.slots.width - 1, 0)] * (self.rows.slots.count - len(rows))
-            seats, prompt_caches, row_caches = self._largest_group, self.prompts.slots.static, self.rows.slots.static
-        step = make_step(rows, len(tokens), seats, self.block.kv_heads, prompt_caches[0], row_caches[0])
+            idle = Row(token=0, prompt_slot=0, prompt_length=1, length=self.rows.slots.width - 1, index_in_group=0)
+            rows += [idle] * (self.rows.slots.count - len(rows))
+            group_size = self._largest_group
+            prompt_caches, row_caches = self.prompts.slots.static, self.rows.slots.static
+        step = make_step(rows, len(tokens), group_size, self.block.kv_heads, prompt_caches[0], row_caches[0])
         return (self.compiled or decode)(self.stack, step, prompt_caches, row_caches)[: len(tokens)]
 
 
-def _cached_prefixes(sequences: Sequence[Tokens], prompts: _Shelf, rows: _Shelf) -> list[Tensor]:
+def _cached_prefixes(sequences: Sequence[Tokens], prompts: SlotTable, rows: SlotTable) -> list[Tensor]:
     """For each sequence, the places of its longest prefix that a prompt holds, with one of its rows or without."""
     held: dict[Tokens, tuple[_Sequence, _Sequence | None]] = {each.tokens: (each, None) for each in prompts.held}
     present = set(prompts.held)
@@ -165,7 +175,7 @@ def _cached_prefixes(sequences: Sequence[Tokens], prompts: _Shelf, rows: _Shelf)
         neighbours = in_order[max(0, at - 1) : at + 1]
         length, best = max(((common_length(tokens, each), each) for each in neighbours), default=(0, ()))
         prompt, row = held.get(best, (None, None))
-        parts = [shelf.places(each) for shelf, each in ((prompts, prompt), (rows, row)) if each is not None]
+        parts = [table.places(each) for table, each in ((prompts, prompt), (rows, row)) if each is not None]
         found.append(torch.cat(parts)[:length] if length else torch.empty(0))
     return found
 

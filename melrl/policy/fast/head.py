@@ -28,8 +28,9 @@ def _blocks(hidden: Tensor, head: Tensor, targets: Tensor) -> Iterator[tuple[sli
 
 
 class _TargetLogProbs(torch.autograd.Function):
-    """A log-prob is one number, so its whole gradient is one vector: head[target] less the expected head row.
+    """Log-softmax at the targets, a block of the vocabulary at a time.
 
+    A log-prob is one number, so its whole gradient is one vector: head[target] less the expected head row.
     That vector is summed up while each block of the vocabulary is at hand, so only a trained head needs its logits
     again. The target is left out of the sums: for a near-certain token, the difference would be rounding noise.
     """
@@ -59,12 +60,8 @@ class _TargetLogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         slopes, *for_head = ctx.saved_tensors
-        return (
-            gradient[:, None] * slopes,
-            _head_gradient(gradient[:, None], *for_head) if for_head else None,
-            None,
-            None,
-        )
+        of_head = _head_gradient(gradient[:, None], *for_head) if for_head else None
+        return gradient[:, None] * slopes, of_head, None, None
 
 
 def _head_gradient(
@@ -77,7 +74,7 @@ def _head_gradient(
     others: Tensor,
     total: Tensor,
 ) -> Tensor:
-    """A row of the head gets each hidden state, times 1 - p where it is the target, and times -p elsewhere."""
+    """The head's gradient: a row gets each hidden state, times 1 - p where it is the target, and -p elsewhere."""
     result, factor = torch.empty_like(head), gradient / (total * temperatures)
     for block, logits, column, is_here in _blocks(hidden, head, targets):
         weights = logits.sub_(top).div_(temperatures).exp_().neg_()

@@ -10,13 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from melrl.policy.fast.linear import adapted_linear, is_dense, is_ordinary_lora
 
 
-def make_lean(model: Any) -> None:
+def install_lean_forwards(model: Any) -> None:
     norm_class = type(model.model.norm)
     for module in model.modules():
         if type(module) is norm_class:
-            module.forward = partial(
-                _norm, _NormFromOutput if _can_be_undone(module.weight) else _NormFromInput, module
-            )
+            function = _NormFromOutput if _is_invertible(module.weight) else _NormFromInput
+            module.forward = partial(_norm, function, module)
     for block in model.model.layers:
         for module in (*block.self_attn.children(), *block.mlp.children()):
             if is_ordinary_lora(module):
@@ -26,7 +25,7 @@ def make_lean(model: Any) -> None:
 
 
 def _gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
-    """Keeps two of the MLP's four wide activations, which are most of an update's memory, and makes the rest again.
+    """The MLP's forward. It keeps two of its four wide activations, most of an update's memory, and redoes the rest.
 
     That costs no matrix product: recomputing stops at the last saved tensor, just before the base's product runs.
     """
@@ -40,7 +39,7 @@ def _gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
     return checkpoint(project_down, *halves, use_reentrant=False, preserve_rng_state=False)
 
 
-def _can_be_undone(gain: Tensor) -> bool:
+def _is_invertible(gain: Tensor) -> bool:
     return not gain.requires_grad and bool((gain.abs() > 1e-12).all())
 
 
@@ -57,7 +56,7 @@ def _normalise(inputs: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Te
 
 
 class _NormFromOutput(torch.autograd.Function):
-    """Works out its gradient from its output, which the LoRA layers after it keep anyway, and lets its input go."""
+    """RMSNorm whose backward reads its output, which the LoRA layers after it keep anyway, and not its input."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gain: Tensor, epsilon: float) -> Tensor:
@@ -73,7 +72,7 @@ class _NormFromOutput(torch.autograd.Function):
 
 
 class _NormFromInput(torch.autograd.Function):
-    """For a gain that is trained, or holds a zero. It keeps its input, where transformers keeps two fp32 copies."""
+    """RMSNorm for a gain that is trained or holds a zero. It keeps its input, and not two fp32 copies of it."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gain: Tensor, epsilon: float) -> Tensor:

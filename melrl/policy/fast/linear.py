@@ -101,7 +101,7 @@ def _is_bare_product(layer: Any) -> bool:
 
 
 def _factors(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The update is up @ down."""
+    """A LoRA layer's scaled `down` and `up` matrices, whose product `up @ down` is its update."""
     down = layer.lora_A["default"].weight * layer.scaling["default"]
     return down.to(dtype), layer.lora_B["default"].weight.to(dtype)
 

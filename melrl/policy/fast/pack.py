@@ -30,7 +30,8 @@ def _in_prefix_order(sequences: Sequence[Tokens]) -> Iterator[tuple[int, int]]:
 
 
 def split_into_packs(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
-    """The cuts that cost least. A new pack computes its first prefix again, so they tend to fall between groups."""
+    """The sequences' indices, in the packs that cost least. A pack computes its first prefix anew, so groups stay whole
+    where they can."""
     order = list(_in_prefix_order(sequences))
     costs, starts = [0.0], [0]  # of the best split of the first n sequences, and where its last pack starts
     for end in range(1, len(order) + 1):
@@ -55,7 +56,7 @@ def split_into_packs(sequences: Sequence[Tokens], budget: int) -> list[list[int]
 
 
 class Pack:
-    """`ids` and `positions` [tokens] are the model's input. `paths[i]` says where sequence i's tokens lie in it."""
+    """One micro-batch: the model reads `ids` and `positions` [tokens], and `paths[i]` says where sequence i lies."""
 
     def __init__(self, sequences: Sequence[Tokens], device: torch.device) -> None:
         ids: list[int] = []
@@ -77,5 +78,5 @@ class Pack:
         self._branches = Branches([path for path, _ in branches], [count for _, count in branches])
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        seen = self._branches.seen
+        seen = self._branches.key_index
         return self._branches.attend(query, key.index_select(0, seen), value.index_select(0, seen), scale)

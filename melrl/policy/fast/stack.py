@@ -26,7 +26,7 @@ class _Layer(NamedTuple):
 
 
 class Stack:
-    """Holds what it has derived from the weights, so it must be made again when they change."""
+    """The decoder layers and the head, with fused copies of their weights. Make it again when those change."""
 
     def __init__(self, model: Any, may_pack: bool) -> None:
         self.model, self._made_from = model, _versions(model)
@@ -84,7 +84,7 @@ class Stack:
 
 
 def _norm(norm: Any, inputs: Tensor, gain: Tensor | None = None) -> Tensor:
-    """The gain comes after the rounding, as in transformers."""
+    """RMSNorm. The gain comes after the rounding, as in transformers."""
     return rms_norm(inputs, inputs.shape[-1:], eps=norm.variance_epsilon).mul_(norm.weight if gain is None else gain)
 
 

@@ -19,6 +19,6 @@ def load_policy(
     mesh: DeviceMesh | None = None,
     trains: bool = True,
 ) -> Policy:
-    """See `Policy` for the arguments. One that never `trains` may keep its weights rounded."""
+    """Load the kind of `Policy` that the settings ask for. One that never `trains` may keep its weights rounded."""
     full = FullPolicy if trains or mesh is not None else FrozenPolicy
     return (full if settings.lora is None else AdapterPolicy)(settings, device, seed, state, mesh)

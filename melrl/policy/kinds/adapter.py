@@ -13,7 +13,7 @@ from melrl.policy.readout import Readout
 
 
 class AdapterPolicy(Policy):
-    """Only the base is ever sharded. Each rank holds the whole adapter, as under DDP."""
+    """Trains a LoRA adapter. Only the base is ever sharded: each rank holds the whole adapter, as under DDP."""
 
     def _load_base(self) -> Any:
         if self.mesh is not None:
@@ -26,7 +26,7 @@ class AdapterPolicy(Policy):
             return loading.add_described_adapter(base, state["adapter_config"])
         if self.settings.adapter is not None:
             return loading.add_existing_adapter(base, self.settings.adapter)
-        with loading.posing_as(base, None if self.mesh is None else self.dtype):
+        with loading.placeholder_weights(base, None if self.mesh is None else self.dtype):
             return loading.add_new_adapter(base, self.settings.lora, seed)
 
     def _replicated(self) -> dict[str, Any]:
@@ -53,10 +53,10 @@ class AdapterPolicy(Policy):
                 return self.logprobs(batch, read)
         current = {name: weight.data for name, weight in self.parameters.items()}
         try:
-            self._point_at(self._reference)
+            self._swap_in(self._reference)
             return self.logprobs(batch, read)
         finally:
-            self._point_at(current)
+            self._swap_in(current)
 
     @property
     def adapter_fingerprint(self) -> str:
@@ -73,7 +73,7 @@ class AdapterPolicy(Policy):
         super().restore(state)
         self._reference = state["reference"] and _copy(state["reference"], self.device)
 
-    def _point_at(self, weights: Mapping[str, Tensor]) -> None:
+    def _swap_in(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
             parameter.data = weights[name]
 

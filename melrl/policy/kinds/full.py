@@ -24,14 +24,14 @@ class FullPolicy(Policy):
 
     def _place(self, base: Any) -> dict[str, Any]:
         self._working: dict[str, Any] = {}  # the model's weights, where they are not the optimiser's
-        weights = self._hold(base, torch.float32)
+        weights = self._move_to_device(base, torch.float32)
         if self.mesh is None and self.dtype != torch.float32:
             self._working = weights
             weights = {name: _master_of(weight, self.dtype) for name, weight in weights.items()}
         self._starting_checksum = sharding.bit_sums(weights.values(), self.device)
         return weights
 
-    def _hold(self, base: Any, dtype: torch.dtype) -> dict[str, Any]:
+    def _move_to_device(self, base: Any, dtype: torch.dtype) -> dict[str, Any]:
         if self.mesh is not None:
             sharding.shard(base, self.mesh, self.device, dtype, self.dtype, leave=())
         else:
@@ -50,7 +50,7 @@ class FullPolicy(Policy):
     def base_logprobs(self, batch: Sequence[Continuation]) -> list[Tensor]:
         if self.checksum() == self._starting_checksum:
             return self.logprobs(batch)
-        values = self._load_start().logprobs(batch)
+        values = self._load_initial_policy().logprobs(batch)
         gc.collect()  # a model is full of cycles
         return values
 
@@ -60,23 +60,23 @@ class FullPolicy(Policy):
 
     @cached_property
     def reference(self) -> Policy:
-        """Loaded when a loss first needs it, and from the base's files, so that no checkpoint has to hold it."""
-        return self._load_start()
+        """The initial model, loaded from the base's files when a loss first needs it, so no checkpoint holds it."""
+        return self._load_initial_policy()
 
-    def _load_start(self) -> Policy:
-        """The description holds no weights, and makes it load as this one did, from a base that has not changed."""
+    def _load_initial_policy(self) -> Policy:
+        """Load the base as this policy did. The description holds no weights, and proves the base unchanged."""
         return FrozenPolicy(self.settings, self.device, state=self.describe(), mesh=self.mesh, quiet=True)
 
 
 class FrozenPolicy(FullPolicy):
-    """To score and sample only, so it needs no fp32 weights."""
+    """A model that only scores and samples, and so needs no fp32 weights."""
 
     def _make_trainable(self, base: Any, seed: int, state: Mapping[str, Any] | None) -> Any:
         return base.requires_grad_(False)
 
     def _place(self, base: Any) -> dict[str, Any]:
         self._working = {}
-        weights = self._hold(base, self.dtype)
+        weights = self._move_to_device(base, self.dtype)
         self._starting_checksum = sharding.bit_sums(weights.values(), self.device)
         return weights
 

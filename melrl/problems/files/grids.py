@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import filterfalse
 
 from melrl.errors import require
-from melrl.problems.cells import Spoiled, UnreadableCell
+from melrl.problems.cells import CorruptCell, UnreadableCell
 from melrl.problems.columns import Rows, Vocabulary
 
 HEADER_SEARCH_ROWS = 30
@@ -41,7 +41,8 @@ def named_rows(header: list[str], records: Iterable[tuple[int, list[str]]], plac
             continue
         if not _ERROR_VALUES.isdisjoint(filled):
             cells = [
-                Spoiled(cell, "with a spreadsheet's error value") if cell in _ERROR_VALUES else cell for cell in cells
+                CorruptCell(cell, "with a spreadsheet's error value") if cell in _ERROR_VALUES else cell
+                for cell in cells
             ]
         yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from melrl.errors import MelrlError
 from melrl.inputs.sizes import MAX_CELLS, check_size
-from melrl.problems.cells import Spoiled
+from melrl.problems.cells import CorruptCell
 from melrl.problems.columns import Rows, Vocabulary
 from melrl.problems.files.grids import HEADER_SEARCH_ROWS, header_likelihood, named_rows
 from melrl.problems.source import Source
@@ -100,10 +100,10 @@ def _typed(cell: Any) -> str:
     if isinstance(value, str | bool):
         return _unescaped(str(value)).strip(" ")
     if not isinstance(value, int | float):
-        return Spoiled(str(value), "with a date or time, which a spreadsheet also makes of 1/2 or 3:4")
+        return CorruptCell(str(value), "with a date or time, which a spreadsheet also makes of 1/2 or 3:4")
     number, style = Decimal(f"{value:.{DIGITS}g}").normalize(), cell.number_format or ""
     if number.adjusted() >= DIGITS and len(number.as_tuple().digits) > DIGITS - 3:
-        return Spoiled(str(value), f"with a number that the spreadsheet has cut to {DIGITS} digits")
+        return CorruptCell(str(value), f"with a number that the spreadsheet has cut to {DIGITS} digits")
     if style.endswith("%"):
         return f"{number.scaleb(2):f}%"
     if "?/" in style and abs((fraction := Fraction(value).limit_denominator(9999)) - value) < 1e-12:

@@ -42,7 +42,7 @@ def restore_commands(text: str) -> str:
 
 
 def restore_typed(text: str) -> str:
-    r"""For a string of JSON or YAML, where even a line break may be the start of `\neq`."""
+    r"""Restore the commands in a string of JSON or YAML, where even a line break may be the start of `\neq`."""
     if "\n" in text and _BREAK_OR_COMMAND.search(text):
         if "\\" not in text:  # in a formula of someone who doubles backslashes, a line break is meant
             text = _FORMULA.sub(lambda match: _BREAK_OR_COMMAND.sub(r"\\n", match[0]) if match[1] else match[0], text)

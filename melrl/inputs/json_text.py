@@ -10,6 +10,7 @@ from melrl.errors import MelrlError
 MAX_DEPTH = 100
 MAX_EXPONENT = 999
 _INT_DIGITS = 640  # the most that Python converts whatever its settings
+_RULES = "JSON needs straight double quotes and each backslash doubled, and has no comments, fences or trailing commas."
 
 
 def parse_json(text: str, path: Path, line: int | None = None) -> Any:
@@ -22,25 +23,12 @@ def parse_json(text: str, path: Path, line: int | None = None) -> Any:
         near = text[max(error.pos - 20, 0) : error.pos + 20]
         raise MelrlError(
             f"{path}, line {line or error.lineno} is not JSON: {error.msg.removesuffix(' at')} at column "
-            f"{error.colno}, near {near!r}.{_hint(error)}"
+            f"{error.colno}, near {near!r}. {_RULES}"
         ) from error
     except (RecursionError, ValueError) as error:
         cause = error if isinstance(error, ValueError) else f"is nested more than {MAX_DEPTH} deep, which is the limit"
         raise MelrlError(f"{path}{f', line {line}' if line else ''} {cause}.") from None
     return value
-
-
-def _hint(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[max(error.pos - 200, 0) : error.pos].rstrip(), error.doc[error.pos : error.pos + 3]
-    if "escape" in error.msg:
-        return r" JSON needs each backslash doubled, as in \\sqrt."
-    if rest.startswith(("```", "//", "/*", "#")):
-        return " JSON has no comments or Markdown fences: remove it."
-    if rest.startswith(("'", "“")):
-        return " JSON needs straight double quotes."
-    if rest.startswith(",") or (before.endswith(",") and rest.startswith(("]", "}"))):
-        return " JSON takes no comma after the last item."
-    return ""
 
 
 def _too_deep(value: Any) -> bool:

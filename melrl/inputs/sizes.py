@@ -5,9 +5,10 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from melrl.errors import MelrlError, require
 
@@ -22,10 +23,10 @@ UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, 
 
 
 def check_length(text: str, what: str) -> None:
-    require(
-        len(text) <= MAX_CHARACTERS,
-        f"{what} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it or remove its row.",
-    )
+    if len(text) > MAX_CHARACTERS:
+        raise MelrlError(
+            f"{what} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it or remove its row."
+        )
 
 
 def check_size(path: Path, size: int, packed: int, ratio: int = MAX_RATIO) -> None:
@@ -38,19 +39,28 @@ def check_size(path: Path, size: int, packed: int, ratio: int = MAX_RATIO) -> No
     require(size <= MAX_BYTES, f"{path} holds more than {MAX_BYTES >> 30} GiB, which is the limit. Split it up.")
 
 
+@contextmanager
+def open_binary(path: Path, damage: str, *errors: type[Exception]) -> Iterator[BinaryIO]:
+    """Open a file for a library to read. Any of its `errors` becomes a message that the file has this `damage`."""
+    try:
+        with path.open("rb") as file:
+            yield file
+    except MelrlError:
+        raise
+    except (OSError, *errors) as error:
+        if isinstance(error, OSError) and error.filename:
+            raise MelrlError(f"Cannot read {path}: {error.strerror}.") from error
+        raise MelrlError(f"{path} {damage}. Save, copy or download it again. ({error!s:.200})") from error
+
+
 def read_bytes(path: Path) -> bytes:
     """A file's content, unpacked if its suffix names a compression."""
     unpack, content = UNPACKERS.get(path.suffix.lower()), io.BytesIO()
-    try:
+    with open_binary(path, f"is not a whole {path.suffix} file", EOFError, zlib.error, lzma.LZMAError) as file:
         size = path.stat().st_size
         check_size(path, size, size)
-        with path.open("rb") as file:
-            stream = unpack(file) if unpack else file
-            while block := stream.read(BLOCK_BYTES):
-                content.write(block)
-                check_size(path, content.tell(), (file if unpack else content).tell())
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise MelrlError(f"Cannot read {path}: {error.strerror}.") from error
-        raise MelrlError(f"{path} is not a whole {path.suffix} file; copy or download it again. ({error})") from error
+        stream = unpack(file) if unpack else file
+        while block := stream.read(BLOCK_BYTES):
+            content.write(block)
+            check_size(path, content.tell(), (file if unpack else content).tell())
     return content.getvalue()

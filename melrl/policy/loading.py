@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -211,7 +212,9 @@ def add_existing_adapter(base: Any, adapter: str) -> Any:
         require(isinstance(config, LoraConfig), f"{adapter} is a {config.peft_type} adapter, and melrl trains LoRA.")
         misfit = f"The adapter {adapter} does not fit this model. It was made for {config.base_model_name_or_path}."
         try:
-            model = PeftModel.from_pretrained(base, adapter, is_trainable=True)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")  # which are refused below
+                model = PeftModel.from_pretrained(base, adapter, is_trainable=True)
         except RuntimeError as error:
             if "size mismatch" not in str(error):
                 raise
@@ -230,7 +233,8 @@ def add_outline_of_adapter(outline: Any, lora: Lora, adapter: str | None) -> Non
 
 def add_described_adapter(base: Any, description: dict[str, Any]) -> Any:
     """An adapter of the shape that `describe_adapter` gave, whose weights the caller then fills in."""
-    return get_peft_model(base, _refuse_megatron(LoraConfig.from_peft_type(**description)))
+    config = LoraConfig.from_peft_type(**description | {"base_model_name_or_path": None})  # the base may have moved
+    return get_peft_model(base, _refuse_megatron(config))
 
 
 def _refuse_megatron(config: Any) -> Any:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from melrl.errors import MelrlError, require
 from melrl.problems import hub
 from melrl.problems.columns import Rows
 from melrl.problems.files import SUFFIXES, read_file, stem_and_suffix
-from melrl.problems.files.folders import Folder, listed, survey
+from melrl.problems.files.folders import Folder, listed, scan_folder
 from melrl.problems.generated import arithmetic, as_problem, countdown
 from melrl.problems.source import Source
 from melrl.problems.splits import choose_split, find_split
@@ -24,8 +24,7 @@ DATA_DIR = "MELRL_DATA_DIR"
 GENERATED = ("arithmetic", "countdown")
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     hub_id: str
     splits: tuple[str, ...]
     config: str | None = None
@@ -45,24 +44,12 @@ CATALOG = {
 NAMES = (*CATALOG, *GENERATED)
 
 
-class Part(NamedTuple):
-    """Numbered rows that share their columns, as those of one file do, and their origin as messages give it."""
-
-    origin: str
-    rows: Rows
-
-
-@dataclass(frozen=True)
-class Table:
-    """The default name of a set, its origin, and its rows."""
+class Table(NamedTuple):
+    """An opened source: its default name, its origin as messages give it, and by origin the rows of each file."""
 
     name: str
     origin: str
-    parts: Sequence[Part]
-
-    @classmethod
-    def of(cls, name: str, origin: str, rows: Rows) -> "Table":
-        return cls(name, origin, [Part(origin, rows)])
+    parts: dict[str, Rows]
 
 
 def open_source(source: Source, preferred: str) -> Table:
@@ -70,7 +57,7 @@ def open_source(source: Source, preferred: str) -> Table:
     if name in GENERATED:
         return _open_generated(name, source, preferred)
     if name in CATALOG:
-        return replace(_open_entry(name, source, preferred), name=name)
+        return _open_entry(name, source, preferred)._replace(name=name)
     # A file comes before MELRL_DATA_DIR, and a name before a folder that happens to share it.
     places = [path] if path.is_file() else [*_in_data_dir(source.path), path]
     for place in places:
@@ -85,7 +72,9 @@ def open_source(source: Source, preferred: str) -> Table:
             return _open_folder(place, source, preferred)
     require(stem_and_suffix(path)[1] not in SUFFIXES, f"There is no file {path.absolute()}.")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.path):
-        return _open_dataset(source.path, source, preferred, _way_out(f"{source.path}/{source.split or preferred}"))
+        return _open_dataset(
+            source.path, source, preferred, _offline_advice(f"{source.path}/{source.split or preferred}")
+        )
     guess = "".join(f" Did you mean {close}?" for close in get_close_matches(name, NAMES, n=1))
     raise MelrlError(
         f"{source.path} is not a file, a Hugging Face id (owner/name), a set in {DATA_DIR} or a catalog name.{guess} "
@@ -94,16 +83,20 @@ def open_source(source: Source, preferred: str) -> Table:
 
 
 def _open_generated(name: str, source: Source, preferred: str) -> Table:
-    """Each difficulty has a name of its own, so that a run can be validated on several."""
+    """A generated set. Each difficulty has a name of its own, so that a run can be validated on several."""
     split = choose_split(("train", "test"), source, preferred)
-    origin = f"generated, split {split}"
+    rows: Sequence[object]
     if name == "arithmetic":
         if source.config:
             logger.warning("arithmetic has one difficulty, so its `config` has no effect.")
-        return Table.of(name, origin, enumerate(arithmetic(split), start=1))
-    rows, names_columns = countdown(split, source.config), source.exact or source.question or source.answer
-    name = f"{name}-{source.config}" if source.config else name
-    return Table.of(name, origin, enumerate(rows if names_columns else map(as_problem, rows), start=1))
+        rows = arithmetic(split)
+    else:
+        puzzles = countdown(split, source.config)
+        names_columns = source.exact or source.question or source.answer
+        rows = puzzles if names_columns else list(map(as_problem, puzzles))
+        name = f"{name}-{source.config}" if source.config else name
+    origin = f"generated, split {split}"
+    return Table(name, origin, {origin: enumerate(rows, start=1)})
 
 
 def _open_entry(name: str, source: Source, preferred: str) -> Table:
@@ -116,18 +109,17 @@ def _open_entry(name: str, source: Source, preferred: str) -> Table:
     if source.config in (None, entry.config):
         places = _in_data_dir(name)
         if places and places[-1].is_dir():
-            folder = _survey(places[-1], entry.config if hub.has_card(places[-1]) else None, guess=False)
+            folder = _scan(places[-1], entry.config if hub.has_card(places[-1]) else None, guess=False)
             for split in splits:
                 if files := folder.splits.get(find_split(folder.splits, split) or "") or folder.named(split):
                     return _open_files(folder, files, source, preferred)
         for place in places:
             if place.is_file() and source.split in (None, *entry.splits):
                 return _open_file(place, replace(source, split=None), preferred)
-    way_out = _way_out(name if single else f"{name}/{splits[0]}")
+    advice = _offline_advice(name if single else f"{name}/{splits[0]}")
     split = choose_split(entry.splits, source, preferred)
-    return _open_dataset(
-        entry.hub_id, replace(source, split=split, config=source.config or entry.config), split, way_out
-    )
+    source = replace(source, split=split, config=source.config or entry.config)
+    return _open_dataset(entry.hub_id, source, split, advice)
 
 
 def _in_data_dir(stem: str) -> list[Path]:
@@ -138,29 +130,28 @@ def _in_data_dir(stem: str) -> list[Path]:
     return [folder / f"{stem}{suffix}" for suffix in (*SUFFIXES, "")]
 
 
-def _way_out(stem: str) -> str:
+def _offline_advice(stem: str) -> str:
     folder = os.environ.get(DATA_DIR) or "unset"
     return f"To work offline, save the set as {stem}.jsonl or .parquet in the folder {DATA_DIR} (now {folder})."
 
 
 def _open_file(path: Path, source: Source, preferred: str) -> Table:
-    return Table.of(stem_and_suffix(path)[0], str(path), read_file(path, source, preferred))
+    return Table(stem_and_suffix(path)[0], str(path), {str(path): read_file(path, source, preferred)})
 
 
 def _open_folder(path: Path, source: Source, preferred: str) -> Table:
-    """Its files are read here, since `datasets` would convert their cells. That is left with its own formats."""
-    folder = None if hub.is_saved_dataset(path) else _survey(path, source.config)
+    """A folder's split. `datasets` would convert its cells, so it reads only the formats that melrl does not."""
+    folder = None if hub.is_saved_dataset(path) else _scan(path, source.config)
     if folder is None or not folder.splits:
         return _open_dataset(str(path.resolve()), source, preferred, "Name one of its files instead.")
     alone = None if find_split(folder.splits, source.split or preferred) else folder.named(source.split)
-    return _open_files(
-        folder, alone or folder.splits[choose_split(folder.splits, source, preferred)], source, preferred
-    )
+    files = alone or folder.splits[choose_split(folder.splits, source, preferred)]
+    return _open_files(folder, files, source, preferred)
 
 
-def _survey(path: Path, config: str | None, guess: bool = True) -> Folder:
-    """With `guess`, files whose names say nothing of splits make up one."""
-    folder = survey(path, guess)
+def _scan(path: Path, config: str | None, guess: bool = True) -> Folder:
+    """A folder's splits, by its card or else by file names. With `guess`, names that say nothing make one split."""
+    folder = scan_folder(path, guess)
     if not hub.has_card(path):
         require(config is None, f"{path} has no README.md that lists configurations, so it has no `config` to set.")
         return folder
@@ -169,20 +160,20 @@ def _survey(path: Path, config: str | None, guess: bool = True) -> Folder:
     if not all(stem_and_suffix(file)[1] in SUFFIXES for file in in_card):
         return Folder(path, [], {})
     resolved = {file.resolve() for file in in_card}
-    return Folder(
-        path, [] if other_configs else [file for file in folder.files if file.resolve() not in resolved], splits
-    )
+    unlisted = [] if other_configs else [file for file in folder.files if file.resolve() not in resolved]
+    return Folder(path, unlisted, splits)
 
 
 def _open_files(folder: Folder, files: Sequence[Path], source: Source, preferred: str) -> Table:
     folder.report_unread(files)
-    parts = [Part(str(file), read_file(file, replace(source, split=None), source.split or preferred)) for file in files]
-    origin = parts[0].origin if len(parts) == 1 else f"{folder.path} ({listed(files, folder.path)})"
+    parts = {str(file): read_file(file, replace(source, split=None), source.split or preferred) for file in files}
+    origin = str(files[0]) if len(files) == 1 else f"{folder.path} ({listed(files, folder.path)})"
     return Table(folder.path.resolve().name, origin, parts)
 
 
-def _open_dataset(path: str, source: Source, preferred: str, way_out: str) -> Table:
-    splits = hub.load_splits(path, source.config, way_out)
+def _open_dataset(path: str, source: Source, preferred: str, advice: str) -> Table:
+    splits = hub.load_splits(path, source.config, advice)
     split = choose_split(splits, source, preferred)
     config = f", config {source.config}" if source.config else ""
-    return Table.of(Path(path).name, f"{path}{config}, split {split}", hub.dataset_rows(splits[split]))
+    origin = f"{path}{config}, split {split}"
+    return Table(Path(path).name, origin, {origin: hub.dataset_rows(splits[split])})

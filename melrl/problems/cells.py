@@ -18,12 +18,11 @@ from melrl.rewards.extraction import last_boxed
 _DAPO_OPENING = re.compile(r"Solve the following math problem step by step\. The last line [^\n]*? to the problem\.")
 _DAPO_CLOSING = 'Remember to put your answer on its own line after "Answer:".'
 
-_DAMAGE = re.compile(r"[\0\f\r\ud800-\udfff]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 SEVERAL_QUESTIONS = "with several user messages"
 
-_USERS = ("user", "human")
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _AFTER_HASHES = re.compile(r"####([^#\n]*)\Z")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
@@ -49,7 +48,7 @@ class CorruptCell(str):
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    """`Final Answer:`, `final-answer` and `finalAnswer` are one name."""
+    """A column's name without its styling: `Final Answer:`, `final-answer` and `finalAnswer` are one name."""
     return re.sub(r"[\s_-]|\(s\)|[:*]\Z", "", name.lower())
 
 
@@ -89,17 +88,13 @@ def marked_answer(text: str) -> str | None:
 
 
 def same_answer(first: str, second: str) -> bool:
-    """Equal but for spacing, `$` signs or the spelling of a plain number (025, 25, 25.0)."""
+    """Whether two answers are equal but for spacing, `$` signs or the spelling of a plain number (025, 25, 25.0)."""
     if first == second:
         return True
     first, second = (re.sub(r"[\s$]", "", answer) for answer in (first, second))
     if _PLAIN_NUMBER.fullmatch(first) and _PLAIN_NUMBER.fullmatch(second):
         return Decimal(first) == Decimal(second)
     return first == second
-
-
-def unclosed_brackets(text: str) -> int:
-    return sum(map(text.count, "([{")) - sum(map(text.count, ")]}"))
 
 
 def _list_item(item: Any, worked: bool) -> str:
@@ -112,11 +107,12 @@ def is_list(cell: Any) -> bool:
 
 
 def is_message(item: Any) -> bool:
-    return isinstance(item, Mapping) and role_of(item) in (*_USERS, "assistant", "gpt", "model", "system", "tool")
+    return isinstance(item, Mapping) and role_of(item) in ("user", "assistant", "system", "tool")
 
 
 def role_of(message: Mapping[str, Any]) -> str:
-    return str(message.get("role") or message.get("from")).lower()
+    role = str(message.get("role") or message.get("from")).lower()
+    return _ROLES.get(role, role)
 
 
 def unquoted(cell: Any, any_literal: bool = False) -> Any:
@@ -138,32 +134,43 @@ def unquoted(cell: Any, any_literal: bool = False) -> Any:
 def _user_message(messages: Any) -> Any:
     if not all(isinstance(message, Mapping) for message in messages):
         raise UnreadableCell("with a list for a question")
-    asked = [message.get("content") or message.get("value") for message in messages if role_of(message) in _USERS]
+    asked = [message for message in messages if role_of(message) == "user"]
     if len(asked) > 1:
         raise UnreadableCell(SEVERAL_QUESTIONS)
-    if asked and is_list(asked[0]):
-        if not all(
-            isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-            for part in asked[0]
+    return content_of(asked[0], "\n") if asked else None
+
+
+def content_of(message: Mapping[str, Any], separator: str) -> Any:
+    """A message's content. One that comes in parts must be all text, and is joined by `separator`."""
+    content: Any = message.get("content") or message.get("value")
+    if not is_list(content):
+        return content
+    for part in content:
+        if not (
+            isinstance(part, Mapping)
+            and isinstance(part.get("text"), str)
+            and "text" in str(part.get("type") or "text")
         ):
             raise UnreadableCell("with a message that is not all text")
-        return "\n".join(part["text"] for part in asked[0])
-    return asked[0] if asked else None
+    return separator.join(part["text"] for part in content)
+
+
+def check_cell(cell: Any) -> None:
+    """Raises unless the cell is a value that a model can be given as text."""
+    if isinstance(cell, CorruptCell):
+        raise UnreadableCell(cell.reason)
+    if isinstance(cell, Mapping | bytes):
+        raise UnreadableCell("with a record or bytes in place of text")
+    if isinstance(cell, str) and not cell.isascii() and _SURROGATE.search(cell):  # no tokenizer takes one
+        raise UnreadableCell("with half of a Unicode character")
 
 
 def cell_text(cell: Any) -> str:
+    check_cell(cell)
     if isinstance(cell, str):
-        if isinstance(cell, CorruptCell):
-            raise UnreadableCell(cell.reason)
-        cell = restore_commands(cell)
-        if _DAMAGE.search(cell):
-            if _SURROGATE.search(cell):  # no tokenizer takes one
-                raise UnreadableCell("with half of a Unicode character")
-            # A form feed that began no command is what is left of the "fi" ligature in text copied from a PDF.
-            cell = cell.replace("\f", "").replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
-        return unicodedata.normalize("NFC", cell).strip()
-    if isinstance(cell, Mapping | bytes):
-        raise UnreadableCell("with a record or bytes in place of text")
+        # A form feed that began no command is what is left of the "fi" ligature in text copied from a PDF.
+        text = restore_commands(cell).replace("\f", "").replace("\0", "")
+        return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n")).strip()
     if type(cell) is int:
         return str(Decimal(cell))  # `str` refuses an int of thousands of digits
     if cell is None or str(cell) in ("nan", "NaN", "<NA>"):  # the missing values of NumPy and pandas

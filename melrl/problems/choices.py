@@ -2,28 +2,20 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
 from melrl.errors import require
-from melrl.problems.cells import (
-    UnreadableCell,
-    cell_text,
-    is_list,
-    plain_name,
-    same_answer,
-    unclosed_brackets,
-    unquoted,
-)
+from melrl.problems.cells import UnreadableCell, cell_text, is_list, plain_name, same_answer, unquoted
+from melrl.rewards.answers.brackets import split
 
 logger = logging.getLogger("melrl")
 
 Row = Mapping[str, Any]
 
-MAX_PIECES = 1000  # of options in one string; more are too many in any case
 OPTIONS = ("choices", "options", "answer_choices", "answer_options", "mc_options", "choice", "option", "alternatives")
 _OPTIONS = {plain_name(name) + plural for name in (*OPTIONS, "multiple_choice_targets") for plural in ("", "s")}
 _MAYBE_OPTIONS = re.compile(r"option|choice|candidate|alternative|possible")  # taken only if the answers are letters
@@ -42,12 +34,15 @@ class Option(NamedTuple):
     text: str
 
 
+Reading = Callable[[str, list[Option]], list[int]]  # the indices of the options that an answer names
+
+
 @dataclass(frozen=True)
 class Choices:
-    """Where the options are, and how an answer that is no letter names one: a key of `_READINGS`."""
+    """The columns that hold the options, and how an answer names one, once that is decided."""
 
     columns: tuple[str, ...]
-    reading: str = "letter"
+    reading: Reading | None = None
 
     def options(self, row: Row) -> list[Option]:
         if len(self.columns) == 1:
@@ -55,19 +50,20 @@ class Choices:
         labelled = [Option(plain_name(name).strip(".)")[-1].upper(), cell_text(row.get(name))) for name in self.columns]
         return _without_empty_end(labelled)
 
-    def pose(self, row: Row, question: str, answer: str) -> tuple[str, str]:
-        """A row with no options stays as it is."""
+    def apply(self, row: Row, question: str, answer: str) -> tuple[str, str]:
+        """The question with its options, and the answer as their letters. A row with no options stays as it is."""
         options = self.options(row)
         if not (options and question and answer):
             return question, answer
         if not 2 <= len(options) <= len(LETTERS) or not all(option.text for option in options):
             raise UnreadableCell("with an empty option, or too few or too many options")
-        named = _READINGS[self.reading](answer, options) or _by_letter(answer, options) or _by_text(answer, options)
+        readings = filter(None, (self.reading, _by_letter, _by_text))
+        named = next(filter(None, (read(answer, options) for read in readings)), None)
         if not named:
             raise UnreadableCell("with an answer that names none of the options")
         letters = ", ".join(LETTERS[index] for index in named)
         if _already_listed(options, question):
-            return question, answer if self.reading in ("letter", "text") else letters
+            return question, answer if self.reading in (_by_letter, _by_text) else letters
         lines = (f"{letter}. {option.text}" for letter, option in zip(LETTERS, options, strict=False))
         return "\n".join([question, *lines]), letters
 
@@ -95,7 +91,7 @@ def find_choices(rows: Sequence[Row], taken: Sequence[str]) -> Choices | None:
         maybe, plain = Choices((name,)), plain_name(name)
         if _MAYBE_OPTIONS.search(plain) or (plain == "answers" and keys and _keyed(maybe, rows, keys[0])):
             found.append(maybe)
-    return next((choices for choices in found if any(len(_tried(choices, row)) > 1 for row in rows)), None)
+    return next((choices for choices in found if any(len(_readable_options(choices, row)) > 1 for row in rows)), None)
 
 
 def lacks_options(questions: Sequence[str], answers: Sequence[str], names: Iterable[str]) -> bool:
@@ -109,17 +105,19 @@ def lacks_options(questions: Sequence[str], answers: Sequence[str], names: Itera
 
 def with_reading(choices: Choices, answered: Sequence[tuple[Row, str]], origin: str) -> Choices | None:
     """Decides from all the sampled answers whether `2` is an option's text, the second option or the third."""
-    cases = [(answer, options) for row, answer in answered if answer and len(options := _tried(choices, row)) > 1]
-    named = {reading: [read(*case) for case in cases] for reading, read in _READINGS.items()}
-    fits = Counter({reading: sum(map(bool, each)) for reading, each in named.items()})
+    cases = [
+        (answer, options) for row, answer in answered if answer and len(options := _readable_options(choices, row)) > 1
+    ]
+    named = {reading: [reading(*case) for case in cases] for reading in _READINGS}
+    fits = {reading: sum(map(bool, each)) for reading, each in named.items()}
     best = [reading for reading in _READINGS if fits[reading] == max(fits.values())]
     columns = ", ".join(f"`{name}`" for name in choices.columns)
     # Columns a, b and c are as often a formula's numbers, and answer_1 and answer_2 two models' attempts.
     doubtful = choices.columns[0] == "a" or plain_name(choices.columns[0]).startswith("ans")
     unusual = len(choices.columns) == 1 and _last_name(choices.columns[0]) not in {*_OPTIONS, "answers"}
-    if unusual and 2 * fits["letter"] <= len(cases):
+    if unusual and 2 * fits[_by_letter] <= len(cases):
         return None
-    if doubtful and 1 < len(choices.columns) < 4 and "letter" not in best:
+    if doubtful and 1 < len(choices.columns) < 4 and _by_letter not in best:
         return None
     if 2 * fits[best[0]] <= len(cases):
         if not doubtful:
@@ -128,8 +126,8 @@ def with_reading(choices: Choices, answered: Sequence[tuple[Row, str]], origin: 
             )
         return None
     rivals = [reading for reading in best if named[reading] != named[best[0]]]
-    if best[0] not in ("letter", "label") or "text" in rivals:
-        meanings = " or ".join(_MEANINGS[reading] for reading in [best[0], *rivals])
+    if best[0] not in (_by_letter, _by_label) or _by_text in rivals:
+        meanings = " or ".join(_READINGS[reading] for reading in [best[0], *rivals])
         require(
             not rivals,
             f"{origin}: an answer such as `{cases[0][0]:.40}` may be {meanings}. Write the answers as letters.",
@@ -161,28 +159,18 @@ def _by_text(answer: str, options: list[Option]) -> list[int]:
     return [texts.index(answer)] if answer in texts else alike[:1]
 
 
-def _by_position(first: int) -> Callable[[str, list[Option]], list[int]]:
-    def read(answer: str, options: list[Option]) -> list[int]:
-        parts = answer.split(", ")
-        indices = [int(part) - first for part in parts if re.fullmatch(r"\d{1,2}", part)]
-        return sorted(indices) if len(indices) == len(parts) and all(0 <= i < len(options) for i in indices) else []
-
-    return read
+def _by_position(answer: str, options: list[Option], first: int) -> list[int]:
+    parts = answer.split(", ")
+    indices = [int(part) - first for part in parts if re.fullmatch(r"\d{1,2}", part)]
+    return sorted(indices) if len(indices) == len(parts) and all(0 <= i < len(options) for i in indices) else []
 
 
-_READINGS = {
-    "letter": _by_letter,
-    "label": _by_label,
-    "text": _by_text,
-    "from 0": _by_position(0),
-    "from 1": _by_position(1),
-}
-_MEANINGS = {
-    "letter": "an option's letter",
-    "label": "an option's number",
-    "text": "an option's text",
-    "from 0": "a position counted from 0",
-    "from 1": "a position counted from 1",
+_READINGS: dict[Reading, str] = {
+    _by_letter: "an option's letter",
+    _by_label: "an option's number",
+    _by_text: "an option's text",
+    partial(_by_position, first=0): "a position counted from 0",
+    partial(_by_position, first=1): "a position counted from 1",
 }
 
 
@@ -203,11 +191,11 @@ def _last_name(column: str) -> str:
 
 def _keyed(choices: Choices, rows: Sequence[Row], key: str) -> bool:
     """Whether the column `key` names an option in most rows, as `correct` does beside a quiz's `answers`."""
-    cases = [(str(row[key]), _tried(choices, row)) for row in rows if type(row.get(key)) in (str, int)]
-    return 2 * sum(any(read(*case) for read in _READINGS.values()) for case in cases) > len(rows)
+    cases = [(str(row[key]), _readable_options(choices, row)) for row in rows if type(row.get(key)) in (str, int)]
+    return 2 * sum(any(read(*case) for read in _READINGS) for case in cases) > len(rows)
 
 
-def _tried(choices: Choices, row: Row) -> list[Option]:
+def _readable_options(choices: Choices, row: Row) -> list[Option]:
     try:
         return choices.options(row)
     except UnreadableCell:  # the row is reported if these columns are chosen
@@ -230,7 +218,7 @@ def _options_in(cell: Any) -> list[Option]:
             return []  # settings, and not options
         return _without_empty_end(sorted(options, key=lambda option: option.label.zfill(2)))
     if not is_list(cell):
-        cell = _cut(cell_text(cell))
+        cell = _split_options(cell_text(cell))
     items = [item[0] if is_list(item) and len(item) == 1 else item for item in cell[: len(LETTERS) + 1]]
     if items and all(isinstance(item, Mapping) or _is_pair(item) for item in items):
         return [Option(_label(cell_text(label)), cell_text(text)) for label, text in map(_label_and_text, items)]
@@ -263,13 +251,13 @@ def _label_and_text(item: Any) -> tuple[Any, Any]:
 
 
 def _without_empty_end(options: list[Option]) -> list[Option]:
-    """Tables are as wide as their longest row of options."""
+    """The options without the empty last ones, which pad a row to a table's width."""
     while options and not options[-1].text:
         options.pop()
     return options
 
 
-def _cut(text: str) -> list[str]:
+def _split_options(text: str) -> list[str]:
     """Options in one string: at their letters if it has them, or else at the strongest separator."""
     starts: list[int] = []
     if first := re.match(r"(\(?)([Aa1])( ?[).:：、．])", text):
@@ -280,17 +268,9 @@ def _cut(text: str) -> list[str]:
             starts.append(match.start())
     if len(starts) > 1:
         return [text[start:end].strip(" \t\n,;|") for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
-    for separator in ("\n", " | ", "|", ";", ", ", ",", " / "):
-        if not text.startswith(separator) and len(parts := _split_outside_brackets(text, separator)) > 1:
+    if "\n" in text:
+        return text.split("\n")
+    for separator in (" | ", "|", ";", ", ", ",", " / "):  # outside brackets: `(1, 2), (3, 4)` is two options
+        if not text.startswith(separator) and len(parts := split(text, re.escape(separator))) > 1:
             return parts
     return [text] * bool(text)
-
-
-def _split_outside_brackets(text: str, separator: str) -> list[str]:
-    """`(1, 2), (3, 4)` is two options. A line break always parts them."""
-    parts: list[str] = []
-    depth = 0
-    for piece in text.split(separator, MAX_PIECES):
-        parts.append(parts.pop() + separator + piece if depth > 0 else piece)
-        depth = max(depth, 0) + unclosed_brackets(piece) * (separator != "\n")
-    return parts

@@ -51,10 +51,10 @@ KEYS = (  # and these only beside options
     *("answer_key", "answer_letter", "answer_index", "answer_idx", "key", "label"),
 )
 # Columns about a problem, which are never its question. One with a solution would give the answer away.
-_ASIDE = re.compile(r"^(\w*u|\w{4,})?id$|solution|step|reason|rationale|explanation|response|note|hint|source|url")
+_METADATA = re.compile(r"^(\w*u|\w{4,})?id$|solution|step|reason|rationale|explanation|response|note|hint|source|url")
 
 
-class Vocabulary:
+class KnownColumns:
     """The column names that are known or that the source gives. By them a reader finds a file's header."""
 
     def __init__(self, source: Source) -> None:
@@ -88,9 +88,7 @@ class Layout:
 
     @property
     def question_name(self) -> str:
-        return "+".join(
-            [*(".".join(column) for column in self.question), *(self.choices.columns if self.choices else ())]
-        )
+        return "+".join([*map(".".join, self.question), *(self.choices.columns if self.choices else ())])
 
     @property
     def answer_name(self) -> str:
@@ -107,7 +105,7 @@ class Layout:
         cell = unquoted(cell_at(row, self.question[-1]))
         if is_list(cell) and len(cell) > 1:
             said = [role_of(turn) for turn in cell if turn.get("content") or turn.get("value")]
-            others = [role for role in dict.fromkeys(said) if role not in ("user", "human")]
+            others = [role for role in dict.fromkeys(said) if role != "user"]
             return f"its {' and '.join(others)} message is left out" if others else ""
         rewritten = isinstance(cell, str) and question not in cell and restore_commands(cell) != cell
         return "a control character is read as the start of a LaTeX command" if rewritten else ""
@@ -118,7 +116,7 @@ class Layout:
 
 def choose_layout(sample: Sequence[Row | Problem], origin: str, question: str | None, answer: str | None) -> Layout:
     """Take the columns that the user named, and recognise the others from a sample of the rows."""
-    table = Sample([row for row in sample if not isinstance(row, Problem)], origin)
+    table = TableHead([row for row in sample if not isinstance(row, Problem)], origin)
     if not table.rows:
         return Layout((("question",),), ("answer",), worked=False)
     if question is None:
@@ -136,12 +134,14 @@ def choose_layout(sample: Sequence[Row | Problem], origin: str, question: str | 
     require(column not in questions, f"{origin}: `{'.'.join(column)}` cannot be both the question and the answer.")
     cells = [cell for row in table.rows if isinstance(cell := cell_at(row, column), str)]
     mostly_marked = 2 * sum(marked_answer(cell.strip()) is not None for cell in cells) > len(table.rows)
-    _report_doubts(table, questions[-1], column, choices)
+    _warn_of_unrecognised(table, questions[-1], column, choices)
     worked = mostly_marked or plain_name(column[-1]).removesuffix("s") in ("solution", "output")
     return Layout(questions, column, worked, choices)
 
 
-class Sample:
+class TableHead:
+    """The first rows of a table, by which its columns are chosen."""
+
     def __init__(self, rows: Sequence[Row], origin: str) -> None:
         self.rows = rows
         self.origin = origin
@@ -154,8 +154,7 @@ class Sample:
         return [column for name in map(plain_name, names) for column in self._by_name.get(name, ())]
 
     def filled(self, names: Iterable[str]) -> list[Column]:
-        found = self.matching(names)
-        return [column for column in found if any(self.texts(column, answer_text))]
+        return [column for column in self.matching(names) if any(self.texts(column, answer_text))]
 
     def named(self, name: str) -> Column:
         found = self.matching([name])
@@ -168,12 +167,9 @@ class Sample:
         found = found or self.matching(QUESTIONS + PROMPTS + MORE_QUESTIONS) or self.only_text(answer)
         chosen, *others = found or self.missing("question")
         # A prompt is often the question with an instruction around it.
-        rivals = [
-            other
-            for other in others
-            if not self.agree(chosen, other, question_text, _within if questions and other in prompts else _alike)
-        ]
-        self.refuse_rivals("question", chosen, rivals)
+        same = {other: _within if questions and other in prompts else _alike for other in others}
+        rivals = [other for other in others if not self.agree(chosen, other, question_text, same[other])]
+        self.require_unambiguous("question", chosen, rivals)
         bodies = [
             body
             for body in self.matching(BODIES)
@@ -186,12 +182,13 @@ class Sample:
         answers = self.matching([answer] if answer else (*ANSWERS, *SOLUTIONS, *MORE_ANSWERS, *MORE_SOLUTIONS))
         others = {*answers, *self.matching((*SOLUTIONS, *OPTIONS))}
         found = []
-        for column in (each for each in self.columns if each not in others and not _ASIDE.search(plain_name(each[-1]))):
+        for column in (
+            each for each in self.columns if each not in others and not _METADATA.search(plain_name(each[-1]))
+        ):
             texts = {cell for row in self.rows if isinstance(cell := cell_at(row, column), str) and cell.strip()}
-            numbers_rows = all(
-                re.fullmatch(r"\S{1,8}", text) and text[-1].isdigit() and text.isalnum() for text in texts
-            )
-            found += [column] if 2 * len(texts) > len(self.rows) and not numbers_rows else []
+            numbers_rows = all(len(text) <= 8 and text.isalnum() and text[-1].isdigit() for text in texts)
+            if 2 * len(texts) > len(self.rows) and not numbers_rows:
+                found.append(column)
         return found if answers and len(found) == 1 else []
 
     def answer(self, options: Sequence[str]) -> Column:
@@ -202,7 +199,7 @@ class Sample:
             found = found[:1]  # a letter and an index say the same in two ways
         chosen, *others = found or self.missing("answer")
         rivals = [other for other in others if not self.agree(chosen, other, answer_text, same_answer)]
-        self.refuse_rivals("answer", chosen, rivals)
+        self.require_unambiguous("answer", chosen, rivals)
         return chosen
 
     def texts(self, column: Column, read: Callable[[Any], str]) -> Iterable[str]:
@@ -221,7 +218,7 @@ class Sample:
             + _how_to_name(role)
         )
 
-    def refuse_rivals(self, role: str, chosen: Column, rivals: list[Column]) -> None:
+    def require_unambiguous(self, role: str, chosen: Column, rivals: list[Column]) -> None:
         require(
             not rivals,
             f"{self.origin}: the {role} could be in any of {_listed([chosen, *rivals])}, and they differ. "
@@ -229,7 +226,7 @@ class Sample:
         )
 
 
-def _report_doubts(table: Sample, question: Column, answer: Column, choices: Choices | None) -> None:
+def _warn_of_unrecognised(table: TableHead, question: Column, answer: Column, choices: Choices | None) -> None:
     """Warns of options and instructions in a form that is not recognised. The first rows are enough to show them."""
     questions = list(islice(table.texts(question, question_text), SIGN_ROWS))
     if shared := shared_instruction(questions):

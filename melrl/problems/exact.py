@@ -1,26 +1,31 @@
 """Rows as a task wrote them, with no clean-up: verbatim prompts, and questions from a template."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from melrl.errors import MelrlError, require
-from melrl.problems.cells import CorruptCell, UnreadableCell, answer_text, is_list, plain_name, role_of, unquoted
-from melrl.problems.columns import CHATS, PROMPTS, Column, Row, Sample, cell_at
+from melrl.problems.cells import (
+    UnreadableCell,
+    answer_text,
+    check_cell,
+    content_of,
+    is_list,
+    plain_name,
+    role_of,
+    unquoted,
+)
+from melrl.problems.columns import CHATS, PROMPTS, Column, Row, TableHead, cell_at
 from melrl.problems.problem_set import digest
 from melrl.problems.source import SLOT, Source
 from melrl.records import Problem, Verbatim
 
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
-
 
 @dataclass(frozen=True)
 class ExactLayout:
-    """`columns` has the one that holds the prompt, or those of the template by their slots."""
+    """The columns to read as they are. `columns` has the prompt's, or those of the template by their slots."""
 
     source: Source
     columns: Mapping[str, Column]
@@ -28,7 +33,7 @@ class ExactLayout:
 
     @classmethod
     def choose(cls, rows: Sequence[Row], origin: str, source: Source) -> "ExactLayout":
-        table = Sample(rows, origin)
+        table = TableHead(rows, origin)
         if source.template is not None:
             columns = {name: _slot_column(table, name) for name in source.slots}
         else:
@@ -48,11 +53,11 @@ class ExactLayout:
         return ".".join(self.answer)
 
     def problem(self, row: Row) -> Problem:
-        """Its id covers every column, since one prompt with other tests is another problem."""
+        """The row's problem. Its id covers every column, since one prompt with other tests is another problem."""
         source, asked, extra = self.source, 0, dict(row)
         messages: tuple[dict[str, Any], ...] = ()
         if source.template is not None:
-            question = SLOT.sub(lambda slot: slot[1] or self._filling(row, slot[2]), source.template)
+            question = SLOT.sub(lambda slot: slot[1] or self._slot_text(row, slot[2]), source.template)
         else:
             cell, column = cell_at(row, self.columns[""]), self.columns[""]
             if messages := _messages(cell):
@@ -67,25 +72,24 @@ class ExactLayout:
             with suppress(UnreadableCell):  # the reward has the cell itself
                 answer = answer_text(cell_at(row, self.answer))
         prompt = _json([question, messages])
-        if _SURROGATE.search(prompt):  # no tokenizer takes one
-            raise UnreadableCell("with half of a Unicode character")
+        check_cell(prompt)
         cells = sorted(_json([name, cell]) for name, cell in extra.items() if cell is not None)
         return Problem(digest(prompt + "".join(cells)), question, answer, extra, verbatim=verbatim)
 
-    def _filling(self, row: Row, slot: str) -> str:
+    def _slot_text(self, row: Row, slot: str) -> str:
         cell = cell_at(row, self.columns[slot])
         if cell is None:
             raise UnreadableCell(f"with no `{slot}`")
         return _json(cell) if is_list(cell) or isinstance(cell, Mapping) else _text(cell)
 
 
-def _prompt_column(table: Sample, answer: str | None) -> Column:
-    """A row that has both a prompt and its bare question means the prompt."""
+def _prompt_column(table: TableHead, answer: str | None) -> Column:
+    """The column of a verbatim prompt. A row that has both a prompt and its bare question means the prompt."""
     for names in ((*PROMPTS, *CHATS), ("text",)):
         if filled := [each for each in table.matching(names) if any(table.texts(each, _json_or_nothing))]:
             chosen, *others = filled
             rivals = [other for other in others if not table.agree(chosen, other, _json_or_nothing, str.__eq__)]
-            table.refuse_rivals("question", chosen, rivals)
+            table.require_unambiguous("question", chosen, rivals)
             return chosen
     *bodies, chosen = columns = table.question(answer)
     slots = " ".join(f"{{{'.'.join(column)}}}" for column in columns)
@@ -93,8 +97,8 @@ def _prompt_column(table: Sample, answer: str | None) -> Column:
     return chosen
 
 
-def _slot_column(table: Sample, slot: str) -> Column:
-    """A slot may also name a whole record."""
+def _slot_column(table: TableHead, slot: str) -> Column:
+    """The column that a template's slot names, which may be a whole record."""
     if not table.matching([slot]):
         for column in table.columns:
             if plain_name(column[0]) == plain_name(slot):
@@ -106,7 +110,7 @@ def _slot_column(table: Sample, slot: str) -> Column:
 
 
 def _messages(cell: Any) -> tuple[dict[str, Any], ...]:
-    """Empty for a cell that is text."""
+    """A cell's chat messages, or none for a cell that is text."""
     turns = unquoted(cell)
     if not (is_list(turns) and all(isinstance(turn, Mapping) and {"role", "from"} & turn.keys() for turn in turns)):
         if is_list(cell):
@@ -122,21 +126,13 @@ def _messages(cell: Any) -> tuple[dict[str, Any], ...]:
 
 
 def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
-    content: Any = turn.get("content") or turn.get("value")
-    if is_list(content):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise UnreadableCell("with a message that is not all text")
-        content = "".join(part["text"] for part in content)
     # Parquet fills in the fields that only other turns have.
     others = {key: value for key, value in turn.items() if value is not None and key not in ("from", "value")}
-    return others | {"role": _ROLES.get(role_of(turn), role_of(turn)), "content": _text(content)}
+    return others | {"role": role_of(turn), "content": _text(content_of(turn, ""))}
 
 
 def _text(cell: Any) -> str:
-    if isinstance(cell, CorruptCell):
-        raise UnreadableCell(cell.reason)
-    if isinstance(cell, Mapping | bytes):
-        raise UnreadableCell("with a record or bytes in place of text")
+    check_cell(cell)
     return "" if cell is None else str(cell)
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from melrl.errors import MelrlError
 from melrl.problems.columns import Rows
-from melrl.problems.files.arrow import arrow_rows
 
 REACH_SECONDS = 5
 BATCH_ROWS = 2048
 
 
 def dataset_rows(dataset: Any) -> Rows:
+    from melrl.problems.files.arrow import arrow_rows
+
     return arrow_rows(dataset.with_format("arrow").iter(BATCH_ROWS))
 
 
@@ -42,7 +43,7 @@ def card_files(folder: Path, config: str | None) -> tuple[dict[str, list[Path]],
     return files, len(builder.builder_configs) > 1
 
 
-def load_splits(path: str, config: str | None, way_out: str) -> dict[str, Any]:
+def load_splits(path: str, config: str | None, advice: str) -> dict[str, Any]:
     """The splits of a hub id or a folder. Where the hub is out of reach, a copy in the cache still serves."""
     import datasets
 
@@ -64,9 +65,9 @@ def load_splits(path: str, config: str | None, way_out: str) -> dict[str, Any]:
             return splits
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         if obstacle:
-            raise MelrlError(f"Cannot download {path}: {obstacle}, and no copy is cached. {way_out}") from error
+            raise MelrlError(f"Cannot download {path}: {obstacle}, and no copy is cached. {advice}") from error
         cause = f" ({error.__cause__})" if isinstance(error, datasets.exceptions.DatasetGenerationError) else ""
-        raise MelrlError(f"Cannot load {path}: {error}{cause}\n{way_out}") from error
+        raise MelrlError(f"Cannot load {path}: {error}{cause}\n{advice}") from error
 
 
 def _obstacle(hub_id: str) -> str | None:

@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +14,8 @@ from melrl.problems import hub
 from melrl.problems.catalog import Table, open_source
 from melrl.problems.cells import same_answer
 from melrl.problems.columns import Rows
-from melrl.problems.exact import ExactLayout
-from melrl.problems.problem_set import Dropped, ProblemSet, digest
-from melrl.problems.reading import Reader, Reading
+from melrl.problems.problem_set import Dropped, ProblemSet
+from melrl.problems.reading import Reader, question_id
 from melrl.problems.source import Source
 from melrl.problems.splits import choose_split
 from melrl.records import Problem
@@ -55,7 +54,8 @@ def load_problems(
     require(not settings.keys() & {"config", "encoding"}, "Data in memory has no `config` or `encoding` to set.")
     given = Source(IN_MEMORY, **settings)
     are_problems = isinstance(source, list | tuple) and any(isinstance(row, Problem) for row in source[:1])
-    return _read(Table.of(IN_MEMORY, "the given data", _rows_in_memory(source, given, split)), given, are_problems)
+    origin = "the given data"
+    return _read(Table(IN_MEMORY, origin, {origin: _rows_in_memory(source, given, split)}), given, are_problems)
 
 
 def report_unwinnable(problems: ProblemSet, answer_format: AnswerFormat) -> None:
@@ -87,66 +87,46 @@ def _rows_in_memory(data: Any, settings: Source, split: str) -> Rows:
 
 
 def _clean(table: Table, source: Source) -> ProblemSet:
+    """The table's distinct problems, in one pass that keeps only the numbers of the other rows."""
     reader, name = Reader(source), re.sub(r"[^\w.-]+", "_", source.name or table.name)
-    problems, row_of, dropped = _distinct(reader.read(table), name)
-    require(bool(reader.layouts), f"{table.origin} has no rows.")
-    question_name, answer_name = reader.column_names()
-    require(len(row_of) == len(problems), f"{table.origin}: different problems share an id. Give each its own.")
+    seen: dict[str, tuple[Problem, list[int]]] = {}
+    conflicts: set[str] = set()
+    dropped: defaultdict[str, list[int]] = defaultdict(list)
+    for number, problem in reader.read(table):
+        if isinstance(problem, str):
+            dropped[problem].append(number)
+        elif (key := problem.id if source.exact else question_id(problem.question)) in seen:
+            first, numbers = seen[key]
+            numbers.append(number)
+            if not same_answer(first.answer, problem.answer):
+                conflicts.add(key)
+        else:
+            seen[key] = replace(problem, source=name), [number]
+    for key in conflicts:
+        dropped["with conflicting answers"] += seen.pop(key)[1]
+    dropped["repeated"] = [number for _, numbers in seen.values() for number in numbers[1:]]
     loaded = ProblemSet(
         name=name,
         origin=table.origin,
-        question_column=question_name,
-        answer_column=answer_name,
-        rows_read=len(problems) + sum(each.count for each in dropped),
-        dropped=dropped,
+        question_column=", ".join(dict.fromkeys(layout.question_name for layout in reader.layouts)),
+        answer_column=", ".join(dict.fromkeys(layout.answer_name for layout in reader.layouts)),
+        dropped=tuple(Dropped(reason, tuple(sorted(numbers))) for reason, numbers in dropped.items() if numbers),
         source=source,
-        _problems=problems,
-        _row_of=row_of,
+        _problems=tuple(problem for problem, _ in seen.values()),
+        _row_of={problem.id: numbers[0] for problem, numbers in seen.values()},
     )
+    require(loaded.rows_read > 0, f"{table.origin} has no rows.")
+    require(len(loaded._row_of) == len(loaded), f"{table.origin}: different problems share an id. Give each its own.")
     require(
-        bool(problems),
-        f"{table.origin} has no usable problem in the columns `{question_name}` and `{answer_name}`: "
-        f"dropped {', '.join(map(str, dropped))}. If these are the wrong columns, set `question` and `answer`.",
+        len(loaded) > 0,
+        f"{table.origin} has no usable problem in the columns `{loaded.question_column}` and `{loaded.answer_column}`: "
+        f"dropped {', '.join(map(str, loaded.dropped))}. If these are the wrong columns, set `question` and `answer`.",
     )
     return loaded
 
 
-def _distinct(rows: Iterable[Reading], name: str) -> tuple[tuple[Problem, ...], dict[str, int], tuple[Dropped, ...]]:
-    """One pass, which holds the distinct problems and only the numbers of the other rows."""
-    seen: dict[str, tuple[Problem, list[int]]] = {}
-    conflicts: set[str] = set()
-    dropped: defaultdict[str, list[int]] = defaultdict(list)
-    for number, row, layout, question, answer, fault in rows:
-        exact = isinstance(layout, ExactLayout)
-        if fault or not (question.strip() if exact else question and answer):
-            dropped[fault or ("with no answer" if question and not exact else "with no question")].append(number)
-            continue
-        key = row.id if exact else _identity(question)
-        if key in seen:
-            first, numbers = seen[key]
-            numbers.append(number)
-            if not same_answer(first.answer, answer):
-                conflicts.add(key)
-        elif isinstance(row, Problem) or isinstance(layout, ExactLayout):
-            seen[key] = replace(row, id=str(row.id), answer=answer, source=name), [number]
-        else:
-            seen[key] = Problem(key, question, answer, layout.extra(row), name), [number]
-    for key in conflicts:
-        dropped["with conflicting answers"] += seen.pop(key)[1]
-    dropped["repeated"] = [number for _, numbers in seen.values() for number in numbers[1:]]
-    return (
-        tuple(problem for problem, _ in seen.values()),
-        {problem.id: numbers[0] for problem, numbers in seen.values()},
-        tuple(Dropped(reason, tuple(sorted(numbers))) for reason, numbers in dropped.items() if numbers),
-    )
-
-
-def _identity(question: str) -> str:
-    return digest(" ".join(question.split()))
-
-
 def _take_part(problems: ProblemSet, source: Source) -> ProblemSet:
-    """Ids are hashes of the questions, so their order is a shuffle that no seed, library or row order changes."""
+    """Apply `skip` and `limit`, in the order of the ids: a shuffle that no seed, library or row order changes."""
     require(
         source.skip < len(problems), f"{source.path} has {len(problems):,} problems; skip: {source.skip} leaves none."
     )

@@ -126,7 +126,7 @@ def _any_stands_apart(question: str, spans: list[tuple[int, int]]) -> bool:
 
 
 def _without_shared_text(questions: Sequence[str]) -> set[str]:
-    """The benchmark may be the one with the instruction: the text that opens and closes all its questions.
+    """A benchmark's questions without the text that opens and closes them all, which may be an instruction.
 
     Its questions may all begin or end alike as well, so the cut is also made at the nearest end of a sentence.
     """

@@ -44,7 +44,6 @@ class ProblemSet(Sequence[Problem]):
         origin: The file, or the dataset and split, that was read.
         question_column: The column that the questions came from.
         answer_column: The column that the answers came from.
-        rows_read: How many rows the source holds.
         dropped: The rows left out, by reason.
         source: The settings that it was read with.
     """
@@ -53,7 +52,6 @@ class ProblemSet(Sequence[Problem]):
     origin: str
     question_column: str
     answer_column: str
-    rows_read: int
     dropped: tuple[Dropped, ...]
     source: Source
     _problems: tuple[Problem, ...]
@@ -77,6 +75,11 @@ class ProblemSet(Sequence[Problem]):
     def __repr__(self) -> str:
         return f"<ProblemSet {self.summary()}>"
 
+    @property
+    def rows_read(self) -> int:
+        """How many rows the source holds."""
+        return len(self) + sum(each.count for each in self.dropped)
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the questions and answers, in order. Where cells are taken as they are, it covers every column."""
@@ -93,7 +96,7 @@ class ProblemSet(Sequence[Problem]):
         return replace(self, _problems=problems, _as_written={**self._as_written, **written})
 
     def as_written(self) -> "ProblemSet":
-        """Without those letters, for any other reward."""
+        """The set without the letters that `with_letters` added, for any other reward."""
         if not self._as_written:
             return self
         problems = tuple(replace(each, answer=self._as_written.get(each.id, each.answer)) for each in self)
@@ -113,7 +116,7 @@ class ProblemSet(Sequence[Problem]):
         if not unwanted:
             return self
         kept = tuple(problem for problem in self if problem.id not in unwanted)
-        unknown = [] if len(kept) + len(unwanted) == len(self) else sorted(unwanted - {each.id for each in self})
+        unknown = sorted(unwanted - {problem.id for problem in self})
         require(not unknown, f"{self.name} has no problems with the ids {unknown[:ROWS_SHOWN]}.")
         dropped = self.rows_of(unwanted, reason)
         return replace(self, _problems=kept, dropped=(*self.dropped, dropped), _corpus=[*self._corpus])

@@ -1,17 +1,19 @@
-"""From each row of a table to its question and answer."""
+"""From each row of a table to its problem."""
 
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from melrl.errors import MelrlError, require
 from melrl.inputs.sizes import MAX_CHARACTERS, check_length
-from melrl.problems.catalog import CATALOG, Part, Table
+from melrl.problems.catalog import CATALOG, Table
 from melrl.problems.cells import SEVERAL_QUESTIONS, UnreadableCell, is_list, is_message
 from melrl.problems.columns import Layout, Rows, choose_layout
 from melrl.problems.exact import ExactLayout
 from melrl.problems.instructions import split_instruction
+from melrl.problems.problem_set import digest
 from melrl.problems.source import Source
 from melrl.records import Problem
 
@@ -19,107 +21,96 @@ logger = logging.getLogger("melrl")
 
 SAMPLE_ROWS = 1000
 SAMPLE_CHARACTERS = 50 * MAX_CHARACTERS
+_KEEP_ROWS = (
+    "as in any later row. To give the model each row as it is, set `verbatim: true` in the source (--verbatim in "
+    "`melrl data`)."
+)
+_KEEP_INSTRUCTIONS = (
+    "as is its like in later rows. The prompt adds its own instruction, which `data.prompt.instruction` sets. "
+    "`verbatim: true` keeps rows as they are."
+)
 
 
-class Reading(NamedTuple):
-    number: int
-    row: Any
-    layout: Layout | ExactLayout
-    question: str = ""
-    answer: str = ""
-    fault: str = ""  # the reason to drop the row
+def question_id(question: str) -> str:
+    return digest(" ".join(question.split()))
 
 
 class Reader:
-    """Each part of a table has its columns chosen as if it stood alone. Row numbers run on from one to the next."""
+    """Reads a table. Each part has its columns chosen as if it stood alone, and row numbers run on through them."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.layouts: list[Layout | ExactLayout] = []
-        self._told_of_instruction = False
-        self._told_of_the_rest = source.path.lower() in CATALOG  # the clean-up is known to suit those
+        self._advised = {_KEEP_ROWS} if source.path.lower() in CATALOG else set()  # the clean-up suits those sets
 
-    def column_names(self) -> tuple[str, str]:
-        questions = dict.fromkeys(layout.question_name for layout in self.layouts)
-        return ", ".join(questions), ", ".join(dict.fromkeys(layout.answer_name for layout in self.layouts))
-
-    def read(self, table: Table) -> Iterator[Reading]:
+    def read(self, table: Table) -> Iterator[tuple[int, Problem | str]]:
+        """Each row's number, with its problem or the reason to drop it."""
         offset = 0
-        for part in table.parts:
-            rows = _records(part)
+        for origin, unchecked in table.parts.items():
+            rows = _records(unchecked, origin)
             if not (sample := _sample(rows)):
                 if len(table.parts) > 1:
-                    logger.warning("%s has no rows.", part.origin)
+                    logger.warning("%s has no rows.", origin)
                 continue
-            records = [row for _, row in sample if not isinstance(row, UnreadableCell)]
-            layout = self._layout(records, part.origin)
+            layout = self._layout([row for _, row in sample if not isinstance(row, UnreadableCell)], origin)
             self.layouts.append(layout)
             for number, row in chain(sample, rows):
+                place = f"{origin}, row {number}"
                 try:
-                    yield Reading(offset + number, *self._read_row(row, layout, part.origin, number))
+                    yield offset + number, self._problem(row, layout, place)
                 except UnreadableCell as reason:
                     if str(reason) == SEVERAL_QUESTIONS:
-                        self._tell_of_the_rest(part.origin, number, f"a row {reason} is dropped")
-                    yield Reading(offset + number, row, layout, fault=str(reason))
+                        self._warn_once(f"{place}: a row {reason} is dropped", _KEEP_ROWS)
+                    yield offset + number, str(reason)
             offset += number
 
-    def _layout(self, records: list[Any], origin: str) -> Layout | ExactLayout:
+    def _layout(self, rows: list[Any], origin: str) -> Layout | ExactLayout:
         if not self.source.exact:
-            return choose_layout(records, origin, self.source.question, self.source.answer)
-        require(
-            not any(isinstance(row, Problem) for row in records), "`verbatim` and `template` read rows, not Problems."
-        )
-        return ExactLayout.choose(records, origin, self.source)
+            return choose_layout(rows, origin, self.source.question, self.source.answer)
+        require(not any(isinstance(row, Problem) for row in rows), "`verbatim` and `template` read rows, not Problems.")
+        return ExactLayout.choose(rows, origin, self.source)
 
-    def _read_row(
-        self, row: Any, layout: Layout | ExactLayout, origin: str, number: int
-    ) -> tuple[Any, Layout | ExactLayout, str, str]:
+    def _problem(self, row: Any, layout: Layout | ExactLayout, place: str) -> Problem:
         if isinstance(row, UnreadableCell):
             raise row
-        if isinstance(layout, ExactLayout):
-            row = layout.problem(row)
-            for turn in row.verbatim.messages if row.verbatim else ():
-                check_length(turn["content"], f"{origin}, row {number}: a message")
-        if isinstance(layout, Layout) and not isinstance(row, Problem):
-            question, answer = self._cleaned(row, layout, origin, number)
+        if isinstance(row, Problem):
+            problem = replace(row, id=str(row.id), answer=str(row.answer))
         else:
-            question, answer = row.question, str(row.answer)
-        if max(len(question), len(answer)) > MAX_CHARACTERS:
-            check_length(question, f"{origin}, row {number}: the question")
-            check_length(answer, f"{origin}, row {number}: the answer")
-        return row, layout, question, answer
+            problem = layout.problem(row) if isinstance(layout, ExactLayout) else self._cleaned(row, layout, place)
+        for turn in problem.verbatim.messages if problem.verbatim else ():
+            check_length(turn["content"], f"{place}: a message")
+        check_length(problem.question, f"{place}: the question")
+        check_length(problem.answer, f"{place}: the answer")
+        if not problem.question.strip():
+            raise UnreadableCell("with no question")
+        if not (problem.answer or self.source.exact):
+            raise UnreadableCell("with no answer")
+        return problem
 
-    def _cleaned(self, row: Any, layout: Layout, origin: str, number: int) -> tuple[str, str]:
+    def _cleaned(self, row: Any, layout: Layout, place: str) -> Problem:
         question, answer = layout.read(row)
-        if not self._told_of_the_rest and (left_out := layout.left_out(row, question)):
-            self._tell_of_the_rest(origin, number, left_out)
+        if _KEEP_ROWS not in self._advised and (left_out := layout.left_out(row, question)):
+            self._warn_once(f"{place}: {left_out}", _KEEP_ROWS)
         question, instruction = split_instruction(question)
-        if instruction and not self._told_of_instruction:
-            self._told_of_instruction = True
-            logger.warning(
-                "%s, row %d: %r is taken out of the question, as is its like in later rows. The prompt adds its own "
-                "instruction, which `data.prompt.instruction` sets. `verbatim: true` keeps rows as they are.",
-                *(origin, number, instruction),
-            )
-        return layout.choices.pose(row, question, answer) if layout.choices else (question, answer)
+        if instruction:
+            self._warn_once(f"{place}: {instruction!r} is taken out of the question", _KEEP_INSTRUCTIONS)
+        if layout.choices:
+            question, answer = layout.choices.apply(row, question, answer)
+        return Problem(question_id(question), question, answer, layout.extra(row))
 
-    def _tell_of_the_rest(self, origin: str, number: int, what: str) -> None:
-        if not self._told_of_the_rest:
-            self._told_of_the_rest = True
-            logger.warning(
-                "%s, row %d: %s, as in any later row. To give the model each row as it is, set `verbatim: true` in "
-                "the source (--verbatim in `melrl data`).",
-                *(origin, number, what),
-            )
+    def _warn_once(self, what: str, advice: str) -> None:
+        if advice not in self._advised:
+            self._advised.add(advice)
+            logger.warning("%s, %s", what, advice)
 
 
-def _records(part: Part) -> Rows:
-    for number, row in part.rows:
+def _records(rows: Rows, origin: str) -> Rows:
+    for number, row in rows:
         if isinstance(row, dict) and "0" in row and all(map(is_message, row.values())):
             row = list(row.values())  # how `datasets` stores a row that was a list
         if not isinstance(row, dict | Mapping | Problem | UnreadableCell):
             if not (is_list(row) and len(row) and all(map(is_message, row))):
-                raise MelrlError(f"{part.origin}, row {number} is not a record with named fields: {row!r:.60}")
+                raise MelrlError(f"{origin}, row {number} is not a record with named fields: {row!r:.60}")
             row = _from_turns(row)
         yield number, row
 

@@ -44,7 +44,7 @@ async def _run(jobs: Sequence[Callable[[], Awaitable[Result]]], at_once: int) ->
 
 @cache
 def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """On its own thread, since a notebook's is busy. It lasts, since a client is tied to its first loop."""
+    """The rewards' event loop: on its own thread, as a notebook's is busy, and lasting, as clients are tied to it."""
     loop = asyncio.new_event_loop()
 
     def serve() -> None:

@@ -5,10 +5,10 @@ import math
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from numbers import Real
+from typing import Any
 
 from melrl.errors import MelrlError, Stopped, require
 from melrl.records import Completion, Problem, Status, Verdict
@@ -34,6 +34,10 @@ class Reward(ABC):
     def states_answer(self, text: str, answer: str) -> bool:
         """Whether free text gives the answer away. The default looks for it as whole words, in any letter case."""
         return has_words(text, answer)
+
+
+def paid_if_right(statuses: Iterable[Status]) -> list[Verdict]:
+    return [Verdict(status, float(status is Status.RIGHT)) for status in statuses]
 
 
 def has_words(text: str, words: str) -> bool:
@@ -77,18 +81,21 @@ def checked_grades(reward: Reward, problems: Sequence[Problem], completions: Seq
 def checked_verdict(verdict: object, source: str, problem: Problem) -> Verdict:
     """The verdict with a true Status and a plain float, which is what `correct` and the run's files rely on."""
     if not isinstance(verdict, Verdict):
-        way_out = "Return a melrl.records.Verdict."
+        advice = "Return a melrl.records.Verdict."
     elif verdict.status not in list(Status):
-        way_out = f"Its status must be one of: {', '.join(Status)}."
-    elif not _is_finite(verdict.reward):
-        way_out = "Its reward must be a finite number."
-    elif not isinstance(verdict.parts, Mapping) or not all(map(_is_finite, verdict.parts.values())):
-        way_out = "Its parts must map names to finite numbers."
+        advice = f"Its status must be one of: {', '.join(Status)}."
+    elif not is_finite(verdict.reward):
+        advice = "Its reward must be a finite number."
+    elif not isinstance(verdict.parts, Mapping) or not all(map(is_finite, verdict.parts.values())):
+        advice = "Its parts must map names to finite numbers."
     else:
         parts = {str(name): float(value) for name, value in verdict.parts.items()}
         return replace(verdict, status=Status(verdict.status), reward=float(verdict.reward), parts=parts)
-    raise MelrlError(f"{source} returned {verdict!r:.200} for problem {problem.id}. {way_out}")
+    raise MelrlError(f"{source} returned {verdict!r:.200} for problem {problem.id}. {advice}")
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, Real) and math.isfinite(value)
+def is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)  # takes NumPy's and torch's scalars too, and no string
+    except (TypeError, ValueError, OverflowError):
+        return False

@@ -1,5 +1,6 @@
 """The reward for Countdown: 1 for an expression that uses each number once and equals the target."""
 
+import ast
 import operator
 import re
 from collections import Counter, deque
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from melrl.errors import require
 from melrl.records import Completion, Problem, Status, Verdict
-from melrl.rewards.base import Reward
+from melrl.rewards.base import Reward, paid_if_right
 from melrl.rewards.extraction import last_boxed
 
 INSTRUCTIONS = {
@@ -21,7 +22,7 @@ INSTRUCTIONS = {
 MAX_LENGTH = 500  # of an answer, in characters. It bounds the size of every number that is computed
 MAX_NUMBERS = 20
 
-_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _SPELLINGS = {
     "*": r"\\times|\\cdot|[×·]|(?<=[\d)]) ?x ?(?=[\d(])",
     "/": r"\\div|÷",
@@ -42,7 +43,8 @@ _STRETCH = re.compile(
 )
 _TWO_NUMBERS = re.compile(r"\d[ )]*+[-+*/^%(][-+*/( ]*+\d")
 _FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
-_TOKEN = re.compile(r"[0-9]+|\S")
+_ARITHMETIC = re.compile(r"[0-9+\-*/()\s]+")
+_INTEGER = re.compile(r"[0-9]+")
 
 
 class CountdownReward(Reward):
@@ -68,8 +70,7 @@ class CountdownReward(Reward):
         self.instruction = INSTRUCTIONS[answer_format]
 
     def grade(self, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
-        statuses = (self._status(_puzzle(p), c) for p, c in zip(problems, completions, strict=True))
-        return [Verdict(status, float(status is Status.RIGHT)) for status in statuses]
+        return paid_if_right(self._status(_puzzle(p), c) for p, c in zip(problems, completions, strict=True))
 
     def states_answer(self, text: str, answer: str) -> bool:
         """Whether the text holds any solution of the puzzle that `answer` solves. The target alone is no secret.
@@ -82,7 +83,7 @@ class CountdownReward(Reward):
         found = (side for side in sides if side and side.value == solution.value and side.numbers.total() > 1)
         return any(side == solution or solution.numbers.total() == 1 for side in found)
 
-    def _status(self, puzzle: "_Worked", completion: Completion) -> Status:
+    def _status(self, puzzle: "_Expression", completion: Completion) -> Status:
         if self.require_finished and not completion.finished:
             return Status.NO_ANSWER
         reply = completion.reply
@@ -95,15 +96,15 @@ class CountdownReward(Reward):
         return Status.RIGHT if _solves(answer, puzzle) else Status.WRONG
 
 
-class _Worked(NamedTuple):
+class _Expression(NamedTuple):
     """What an expression uses and comes to, or what a puzzle asks of one."""
 
     numbers: Counter[int]
     value: Fraction
 
 
-def _puzzle(problem: Problem) -> _Worked:
-    """The numbers are `nums`, or else the only cell that lists some. The target is `target`, or else the answer."""
+def _puzzle(problem: Problem) -> _Expression:
+    """A problem's numbers (`nums`, or else the only cell that lists some) and target (`target`, or the answer)."""
     cells = [problem.extra["nums"]] if "nums" in problem.extra else [problem.question, *problem.extra.values()]
     lists = {tuple(found) for found in map(_whole_numbers, cells) if len(found) > 1 or "nums" in problem.extra}
     target = _whole_numbers(problem.extra.get("target", problem.answer))
@@ -118,11 +119,11 @@ def _puzzle(problem: Problem) -> _Worked:
         2 <= numbers.total() <= MAX_NUMBERS and min(numbers) >= 0,
         f"Problem {problem.id} has nums={nums!r:.80}. Countdown takes 2 to {MAX_NUMBERS} numbers, none negative.",
     )
-    return _Worked(numbers, Fraction(value))
+    return _Expression(numbers, Fraction(value))
 
 
 def _whole_numbers(cell: Any) -> list[int]:
-    """Those of a list, or of its text as in a CSV file. Empty unless the cell holds nothing else."""
+    """The whole numbers of a list, or of its text as in a CSV file. Empty if the cell holds anything else."""
     items = re.split(r"[\s,;]+", str(cell).strip("[]() "))
     is_whole = all(re.fullmatch(r"'?-?[0-9]{1,9}(\.0*)?'?", item) for item in items)
     return [int(Decimal(item.strip("'"))) for item in items] if is_whole else []
@@ -147,47 +148,29 @@ def _equations(text: str) -> Iterator[str]:
             yield stretch[0].rstrip("(!= ")
 
 
-def _solves(equation: str, puzzle: _Worked) -> bool:
-    """One side is a solution, and any other has the target's value too."""
+def _solves(equation: str, puzzle: _Expression) -> bool:
+    """Whether one side is a solution, and any other has the target's value too."""
     if len(equation) > MAX_LENGTH:
         return False
     sides = [_evaluate(side) for side in _plain(equation).split("=")]
     return puzzle in sides and all(side is not None and side.value == puzzle.value for side in sides)
 
 
-def _evaluate(expression: str) -> _Worked | None:
-    """None unless it is whole numbers, the four operations and brackets, with no division by zero."""
-    if len(expression) > MAX_LENGTH:
+def _evaluate(expression: str) -> _Expression | None:
+    """An expression's numbers and value. None unless it is whole numbers, the four operations and brackets."""
+    if len(expression) > MAX_LENGTH or not _ARITHMETIC.fullmatch(expression):
         return None
-    tokens = _TOKEN.findall(expression)
-    values: list[Fraction] = []
-    waiting: list[str] = []  # operators and open brackets
-
-    def apply(operators: str) -> None:
-        while waiting and waiting[-1] in operators:
-            right, left = values.pop(), values.pop()
-            values.append(_OPERATIONS[waiting.pop()](left, right))
-
-    wants_value = True
+    source = _INTEGER.sub(lambda digits: str(int(digits[0])), " ".join(expression.split()))  # Python refuses 07
     try:
-        for token in tokens:
-            if wants_value and token == "(":
-                waiting.append(token)
-            elif wants_value and token.isascii() and token.isdigit():
-                values.append(Fraction(int(token)))
-                wants_value = False
-            elif not wants_value and token in _OPERATIONS:
-                apply("*/" if token in "*/" else "+-*/")
-                waiting.append(token)
-                wants_value = True
-            elif not wants_value and token == ")" and "(" in waiting:
-                apply("+-*/")
-                waiting.pop()
-            else:
-                return None
-        if wants_value or "(" in waiting:
-            return None
-        apply("+-*/")
-    except ZeroDivisionError:
+        value = _value(ast.parse(source, mode="eval").body)
+    except (SyntaxError, ZeroDivisionError, MemoryError):  # the last for deep nesting
         return None
-    return _Worked(Counter(int(token) for token in tokens if token.isdigit()), values[0])
+    return _Expression(Counter(map(int, _INTEGER.findall(source))), value)
+
+
+def _value(node: ast.expr) -> Fraction:
+    if isinstance(node, ast.Constant) and isinstance(node.value, int):
+        return Fraction(node.value)
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATIONS:
+        return Fraction(_OPERATIONS[type(node.op)](_value(node.left), _value(node.right)))
+    raise SyntaxError("not one of the four operations")

@@ -13,7 +13,7 @@ from melrl.inputs.sizes import check_length, read_bytes
 from melrl.records import Completion, Problem, Verdict
 from melrl.rewards.base import Reward, checked_grades
 from melrl.rewards.math_reward import MathReward
-from melrl.text import Text
+from melrl.text import decode_lines
 
 
 def grade_file(path: str | Path, reward: Reward | None = None, opened_think: bool = False) -> list[Verdict]:
@@ -35,7 +35,7 @@ def grade_file(path: str | Path, reward: Reward | None = None, opened_think: boo
 
 
 def _rows(path: Path) -> Iterator[tuple[Problem, Completion]]:
-    for number, line in enumerate(Text(read_bytes(path), path), 1):
+    for number, line in enumerate(decode_lines(read_bytes(path), path), 1):
         if line := line.rstrip():
             yield _row(parse_json(line, path, number), f"{path}, line {number}")
 

@@ -1,7 +1,6 @@
 """A reward made of one Python function."""
 
 import inspect
-import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from melrl import limits
 from melrl.errors import MelrlError, require
 from melrl.records import Completion, Problem, Status, Verdict
 from melrl.rewards.awaiting import wait_for_all
-from melrl.rewards.base import Reward, checked_verdict
+from melrl.rewards.base import Reward, checked_verdict, is_finite
 
 CONCURRENCY = 16
 
@@ -41,7 +40,7 @@ class FunctionReward(Reward):
         concurrency: int | None = None,
     ) -> None:
         require(callable(function), f"The reward {function!r} is not a function. Give function(problem, text).")
-        require(math.isfinite(threshold), f"The reward's threshold must be a finite number, not {threshold}.")
+        require(is_finite(threshold), f"The reward's threshold must be a finite number, not {threshold}.")
         self.function: Callable[..., Any] = function
         self.instruction = instruction
         self.require_finished = require_finished
@@ -79,7 +78,7 @@ class FunctionReward(Reward):
         return list(values)
 
     def _call_with_each(self, calls: list[tuple[Any, ...]]) -> list[Any]:
-        """Only what it returns tells whether a function is async: a decorator may hide that, or undo it."""
+        """Make each call, and await the results that need it. A decorator may hide that a function is async."""
         values: list[Any] = []
         try:
             for call in calls:
@@ -110,10 +109,8 @@ class FunctionReward(Reward):
             if self.batched:
                 on, usage = f"a batch of {len(text)}", "function(problems, texts), and must score any texts."
             else:
-                on, usage = (
-                    f"problem {problem.id}",
-                    f"function(problem, text), and must score any text; this was {text!r:.200}",
-                )
+                on = f"problem {problem.id}"
+                usage = f"function(problem, text), and must score any text; this was {text!r:.200}"
             raise MelrlError(
                 f"{self._source} raised {type(error).__name__} on {on}{place}: {error}. It is called as {usage}"
             ) from error
@@ -122,7 +119,7 @@ class FunctionReward(Reward):
         if isinstance(value, Verdict):
             return checked_verdict(value, self._source, problem)
         require(
-            _is_finite_number(value),
+            is_finite(value),
             f"{self._source} returned {value!r:.200} for problem {problem.id}. Return a finite number, a bool or a "
             "Verdict.",
         )
@@ -133,10 +130,3 @@ def as_reward(reward: Reward | Callable[[Problem, str], Any]) -> Reward:
     is_class = isinstance(reward, type) and issubclass(reward, Reward)
     require(not is_class, f"The reward {getattr(reward, '__name__', '')} is a class. Give an instance of it.")
     return reward if isinstance(reward, Reward) else FunctionReward(reward)
-
-
-def _is_finite_number(value: float) -> bool:
-    try:
-        return math.isfinite(value)  # takes NumPy's and torch's scalars too, and no string
-    except (TypeError, ValueError, OverflowError):
-        return False

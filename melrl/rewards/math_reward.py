@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from melrl.errors import require
 from melrl.records import Completion, Problem, Status, Verdict
 from melrl.rewards.answers.comparison import is_one_number, same_without_algebra
-from melrl.rewards.base import Reward
+from melrl.rewards.base import Reward, paid_if_right
 from melrl.rewards.extraction import EXTRACTORS, AnswerFormat
 from melrl.rewards.leaks import formulas, spells_out
 from melrl.rewards.pool import Pair, Pool
@@ -51,14 +51,13 @@ class MathReward(Reward):
         self.memory_mb = memory_mb
         self.workers = workers
         self.instruction = INSTRUCTIONS[answer_format]
-        self._pool = Pool(workers, timeout, memory_mb)
+        self._pool = Pool("algebra", workers, timeout, memory_mb)
         self._cache: dict[Pair, Status] = {}
 
     def grade(self, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
         pairs = [self._pair(problem, completion) for problem, completion in zip(problems, completions, strict=True)]
         statuses = self._compare([pair for pair in dict.fromkeys(pairs) if pair])
-        graded = (statuses[pair] if pair else Status.NO_ANSWER for pair in pairs)
-        return [Verdict(status, float(status is Status.RIGHT)) for status in graded]
+        return paid_if_right(statuses[pair] if pair else Status.NO_ANSWER for pair in pairs)
 
     def close(self) -> None:
         self._pool.close()
@@ -94,10 +93,8 @@ class MathReward(Reward):
 
 def can_be_won(gold: str, answer_format: AnswerFormat) -> bool:
     """Whether a reply in this format can give the reference, or for `last_number` some number equal to it."""
-    written = {"boxed": rf"\boxed{{{gold}}}", "answer_line": f"Answer: {' '.join(gold.split())}"}.get(
-        answer_format, gold
-    )
-    guess = EXTRACTORS[answer_format](Completion(written).reply)
+    replies = {"boxed": rf"\boxed{{{gold}}}", "answer_line": f"Answer: {' '.join(gold.split())}", "last_number": gold}
+    guess = EXTRACTORS[answer_format](Completion(replies[answer_format]).reply)
     if guess is not None and same_without_algebra(gold, guess):
         return True
     return answer_format == "last_number" and is_one_number(gold)

@@ -29,14 +29,14 @@ START_SECONDS = 300.0  # importing sympy from a busy network disk can take minut
 class Worker:
     """One process, which is starting, idle, or busy with `pair`."""
 
-    def __init__(self, timeout: float, memory_mb: int) -> None:
+    def __init__(self, grader: str, timeout: float, memory_mb: int) -> None:
+        arguments = map(str, (grader, os.getpid(), timeout, memory_mb))
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "melrl.rewards.worker", str(os.getpid()), str(timeout), str(memory_mb)],
+            [sys.executable, "-P", "-m", "melrl.rewards.worker", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            bufsize=0,
             start_new_session=True,  # out of reach of Ctrl-C from its first instruction
             env={
                 **os.environ,
@@ -58,8 +58,9 @@ class Worker:
         self.pair, self.deadline = pair, time.monotonic() + timeout
         with contextlib.suppress(BrokenPipeError):  # a dead worker shows as the end of its replies
             self.requests.write(json.dumps(pair).encode() + b"\n")
+            self.requests.flush()
 
-    def last_words(self) -> str:
+    def last_error(self) -> str:
         self.process.kill()
         self.log.seek(0)
         lines = self.log.read().decode(errors="replace").strip().splitlines()
@@ -70,22 +71,22 @@ def _stop(process: subprocess.Popen[bytes], log: IO[bytes], owner: int) -> None:
     if os.getpid() == owner:  # a forked copy of the parent must leave its workers alone
         process.kill()
         process.wait()
-    for file in (process.stdin, process.stdout, log):
-        if file:
+    for file in filter(None, (process.stdin, process.stdout, log)):
+        with contextlib.suppress(BrokenPipeError):  # from a request that a dead worker never took
             file.close()
 
 
 class Pool:
-    """Up to `size` workers, started on demand. A copy, a pickle or a fork of it starts workers of its own."""
+    """Up to `size` workers for one of `worker.GRADERS`, started on demand. A copy or a fork starts its own."""
 
-    def __init__(self, size: int, timeout: float, memory_mb: int) -> None:
-        self.size, self.timeout, self.memory_mb = size, timeout, memory_mb
+    def __init__(self, grader: str, size: int, timeout: float, memory_mb: int) -> None:
+        self.grader, self.size, self.timeout, self.memory_mb = grader, size, timeout, memory_mb
         self.workers: list[Worker] = []
         self._lock = threading.RLock()
         self._owner = os.getpid()
 
-    def __reduce__(self) -> tuple[type["Pool"], tuple[int, float, int]]:
-        return Pool, (self.size, self.timeout, self.memory_mb)
+    def __reduce__(self) -> tuple[type["Pool"], tuple[str, int, float, int]]:
+        return Pool, (self.grader, self.size, self.timeout, self.memory_mb)
 
     def compare(self, pairs: Iterable[Pair]) -> dict[Pair, Status]:
         """Whether each guess is right, wrong, or past the limits."""
@@ -114,11 +115,11 @@ class Pool:
             pair, worker.pair = worker.pair, None
             if reply == "ready":
                 worker.ready = True
-            elif pair and reply in (Status.RIGHT, Status.WRONG):
+            elif pair and reply in (Status.RIGHT, Status.WRONG, Status.NO_ANSWER):
                 results[pair] = Status(reply)
             else:
                 self.workers.remove(worker)
-                cause = worker.last_words()
+                cause = worker.last_error()
                 worker.stop()
                 if pair and reply == Status.TIMED_OUT:
                     results[pair] = Status.TIMED_OUT
@@ -129,7 +130,7 @@ class Pool:
                     task = f"on the answer {pair[1]!r:.200} against {pair[0]!r:.200}" if pair else "to start"
                     raise MelrlError(
                         f"The math grader failed {task}: {cause}. Check that `import latex2sympy2_extended` works, "
-                        f"and that the reward's memory_mb ({self.memory_mb}) is enough."
+                        f"and that {self.memory_mb} MiB (MathReward's memory_mb) is enough."
                     )
                 if pair:
                     waiting.append(pair)
@@ -142,7 +143,7 @@ class Pool:
                 worker.send(waiting.popleft(), self.timeout)
         starting = sum(not worker.ready for worker in self.workers)
         for _ in range(min(self.size - len(self.workers), len(waiting) - starting)):
-            self.workers.append(Worker(self.timeout, self.memory_mb))
+            self.workers.append(Worker(self.grader, self.timeout, self.memory_mb))
         return [worker for worker in self.workers if worker.pair or (waiting and not worker.ready)]
 
 

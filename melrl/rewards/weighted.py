@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 from melrl.errors import require
 from melrl.records import Completion, Problem, Verdict
-from melrl.rewards.base import Reward, checked_grades
+from melrl.rewards.base import Reward, checked_grades, is_finite
 from melrl.rewards.function import as_reward
 
 _NAME = re.compile(r"(?!(class_path|init_args)$)[\w-]+")  # a part of a metric's name, and of a flag
@@ -45,8 +44,7 @@ class WeightedReward(Reward):
         for name in (*self.weights, self.correct_by):
             require(name in rewards, f"No reward is named {name!r}. They are: {', '.join(rewards)}.")
         for name, weight in self.weights.items():
-            finite = isinstance(weight, Real) and math.isfinite(weight)
-            require(finite, f"The weight of the reward {name} must be a finite number, not {weight!r}.")
+            require(is_finite(weight), f"The weight of the reward {name} must be a finite number, not {weight!r}.")
         instructions = (self.rewards[name].instruction for name in (self.correct_by, *rewards))
         self.instruction = "\n".join(filter(None, dict.fromkeys(instructions)))
 
@@ -63,7 +61,7 @@ class WeightedReward(Reward):
         return self.rewards[self.correct_by].states_answer(text, answer)
 
     def _grade_by(self, name: str, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
-        """Under a negative weight a score is a penalty, which an unfinished completion pays as if it had finished."""
+        """One reward's verdicts. Under a negative weight, an unfinished completion pays as if it had finished."""
         verdicts = checked_grades(self.rewards[name], problems, completions)
         rows = [row for row, each in enumerate(completions) if not each.is_whole]
         if rows and self.weights[name] < 0:

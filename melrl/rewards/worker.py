@@ -2,17 +2,52 @@
 
 import contextlib
 import json
+import logging
 import os
 import resource
 import select
 import signal
 import sys
+from collections.abc import Callable
+from logging.handlers import BufferingHandler
 
 from melrl.records import Status
 from melrl.rewards.answers.comparison import same_answer
 
+Grader = Callable[[str, str], Status]  # of a reference answer and a guess
 
-def main(parent: int, timeout: float, memory_mb: int) -> None:
+
+def algebra_grader() -> Grader:
+    from melrl.rewards.algebra.equality import SympyAlgebra
+
+    return lambda gold, guess: Status.RIGHT if same_answer(gold, guess, SympyAlgebra()) else Status.WRONG
+
+
+def math_verify_grader() -> Grader:
+    from math_verify import parse, verify
+
+    log = BufferingHandler(capacity=sys.maxsize)  # the only place where it tells of a time-out
+    logging.getLogger("math_verify").addHandler(log)
+
+    def grade(gold: str, text: str) -> Status:
+        log.flush()
+        if verify(parse(gold), answer := parse(text)):
+            return Status.RIGHT
+        if any(record.getMessage().startswith("Timeout during") for record in log.buffer):
+            return Status.TIMED_OUT
+        return Status.WRONG if answer else Status.NO_ANSWER
+
+    return grade
+
+
+# Each grader, with a pair that it must find right.
+GRADERS = {
+    "algebra": (algebra_grader, r"\frac{x\sqrt{8}}{2}+2(3)", r"6+\sqrt{2}x"),
+    "math_verify": (math_verify_grader, r"$\frac{1}{2}$", r"\boxed{\frac{2}{4}}"),
+}
+
+
+def main(grader: str, parent: int, timeout: float, memory_mb: int) -> None:
     # A scheduler signals every process of a job, and the parent still needs us to end its step and save.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
@@ -22,14 +57,13 @@ def main(parent: int, timeout: float, memory_mb: int) -> None:
 
     from sympy.core.cache import clear_cache
 
-    from melrl.rewards.algebra.equality import SympyAlgebra
-
+    make_grader, gold, guess = GRADERS[grader]
+    grade = make_grader()
     with contextlib.suppress(ValueError):  # macOS refuses this limit, and a lower hard limit may be in force
         resource.setrlimit(resource.RLIMIT_AS, (memory_mb << 20, memory_mb << 20))
-    algebra = SympyAlgebra()
     # A broken parser would otherwise call every answer wrong. This also warms it up before any clock runs.
-    if not algebra.equal(r"\frac{x\sqrt{8}}{2}+2(3)", r"6+\sqrt{2}x"):
-        raise RuntimeError("latex2sympy2_extended cannot read a simple expression")
+    if grade(gold, guess) is not Status.RIGHT:
+        raise RuntimeError(f"the {grader} grader cannot read a simple expression")
     print("ready", file=replies, flush=True)
 
     while os.getppid() == parent:  # a fork of the parent can hold our input open after the parent has gone
@@ -41,7 +75,7 @@ def main(parent: int, timeout: float, memory_mb: int) -> None:
         # The parent keeps time too. This alarm ends us even inside C code, and even if the parent was killed.
         signal.setitimer(signal.ITIMER_REAL, timeout)
         try:
-            status = Status.RIGHT if same_answer(gold, guess, algebra) else Status.WRONG
+            status = grade(gold, guess)
         except MemoryError:
             status = Status.TIMED_OUT
         if timeout - signal.setitimer(signal.ITIMER_REAL, 0)[0] > 0.1:
@@ -50,4 +84,4 @@ def main(parent: int, timeout: float, memory_mb: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4]))

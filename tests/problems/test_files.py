@@ -186,9 +186,9 @@ def test_row_numbers_are_the_lines_that_an_editor_shows(save):
     [
         ("a.jsonl", LINES + '{"question": "cut', r"a\.jsonl, line 5"),
         ("a.jsonl", '{"question": "cut\n' + LINES, r"a\.jsonl, line 1"),
-        ("a.jsonl", LINES + r'{"question": "\sqrt 2"}', "line 5.*backslash"),
-        ("a.jsonl", "```json\n" + LINES, "line 1.*fences"),
-        ("a.json", '[{"question": "a"},\n]', "comma after the last"),
+        ("a.jsonl", LINES + r'{"question": "\sqrt 2"}', r"line 5.*Invalid \\escape.*backslash"),
+        ("a.jsonl", "```json\n" + LINES, "line 1.*```json.*fences"),
+        ("a.json", '[{"question": "a"},\n]', r"line \d is not JSON.*trailing commas"),
         ("a.jsonl", LINES + "[1, 2]", "row 5 is not a record"),
         ("a.json", '[\n{"question": "a"},\noops]', r"a\.json, line 3.*oops"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "train, test"),

@@ -38,5 +38,5 @@ def test_a_missing_package_is_named(monkeypatch):
 def test_a_broken_package_stops_the_run_and_gives_no_zeros(tmp_path, monkeypatch):
     (tmp_path / "math_verify.py").write_text("parse = lambda text: []\nverify = lambda gold, answer: False\n")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(MelrlError, match="cannot read a simple fraction"):
+    with pytest.raises(MelrlError, match="cannot read a simple expression"):
         MathVerifyReward().grade([Problem("p", "", "1")], [Completion("1")])

@@ -4,15 +4,14 @@ import csv
 import logging
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 from melrl.errors import MelrlError, require
-from melrl.problems.cells import unclosed_brackets
-from melrl.problems.columns import Rows, Vocabulary
+from melrl.problems.columns import KnownColumns, Rows
 from melrl.problems.files.grids import HEADER_SEARCH_ROWS, header_likelihood, named_rows
 from melrl.problems.source import Source
-from melrl.text import Text
 
 logger = logging.getLogger("melrl")
 
@@ -21,104 +20,96 @@ HEADER_CHARACTERS = 100_000
 # The rest of a sentence, and not a whole one.
 _SENTENCE_END = re.compile(r"[a-z]++ .*[?.]\Z|[\d$].*\?\Z|[\d$]\S*+ \S++ .*\.\Z")
 _AFTER_THOUSANDS = re.compile(r"000(?!\w)")
+_DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d+")
 
 
 class _Header(NamedTuple):
     delimiter: str
-    number: int
+    number: int  # of its line
     names: list[str]
-    characters: int = 0
 
 
-class _Record(NamedTuple):
-    number: int  # of the line that it starts on
-    cells: list[str]
-    written: str
-
-
-def csv_rows(text: Text, source: Source) -> Rows:
+def csv_rows(lines: list[str], path: Path, source: Source) -> Rows:
     csv.field_size_limit(2**31 - 1)  # a worked solution can pass the default
-    known = Vocabulary(source)
-    header = _find_header(text, known)
+    known = KnownColumns(source)
+    if not lines:
+        return
+    header = _find_header(lines, known)
+    place = f"{path}, line {header.number}"
     require(
-        header.characters <= HEADER_CHARACTERS,
-        f"{text.path}, line {header.number} is taken for the header, and has more than {HEADER_CHARACTERS:,} "
-        "characters, which is the limit.",
+        len(lines[header.number - 1]) <= HEADER_CHARACTERS,
+        f"{place} is taken for the header, and has more than {HEADER_CHARACTERS:,} characters, which is the limit.",
     )
-    return named_rows(header.names, _checked_records(text, header, known), f"{text.path}, line {header.number}")
+    yield from named_rows(header.names, _records(lines, path, header, known), place)
 
 
-def _find_header(text: Text, known: Vocabulary) -> _Header:
+def _find_header(lines: list[str], known: KnownColumns) -> _Header:
     """The delimiter and line that give the most known column names. LaTeX's commas would mislead `csv.Sniffer`."""
     candidates = (
-        _Header(delimiter, number, [name.strip() for name in names], len(line))
-        for number, line in enumerate(islice(text, HEADER_SEARCH_ROWS), start=1)
+        _Header(delimiter, number, [name.strip() for name in names])
+        for number, line in enumerate(lines[:HEADER_SEARCH_ROWS], start=1)
         for delimiter in ",\t;|"
         for names in csv.reader([line[:HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True)
     )
-    return max(candidates, key=lambda each: header_likelihood(each.names, known), default=_Header(",", 0, []))
+    return max(candidates, key=lambda each: header_likelihood(each.names, known))
 
 
-def _records(text: Text, header: _Header, exact: bool) -> Iterator[_Record]:
-    taken: list[str] = []
-
-    def lines() -> Iterator[str]:
-        for line in islice(text, header.number, None):
-            taken.append(line)
-            yield line
-
-    number = header.number + 1
+def _parse(lines: list[str], path: Path, header: _Header) -> Iterator[tuple[int, list[str], str]]:
+    """Each record below the header: the line that it starts on, its cells, and its text as written."""
+    start = header.number
+    reader = csv.reader(islice(lines, start, None), delimiter=header.delimiter, skipinitialspace=True, strict=True)
     try:
-        for cells in csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=True, strict=True):
-            yield _Record(number, cells if exact else [cell.strip(" ") for cell in cells], "".join(taken))
-            number += len(taken)
-            taken.clear()
+        for cells in reader:
+            end = header.number + reader.line_num
+            yield start + 1, cells, "".join(lines[start:end])
+            start = end
     except csv.Error as error:
         raise MelrlError(
-            f"{text.path}, line {number} has a double quote out of place ({error}). "
+            f"{path}, line {start + 1} has a double quote out of place ({error}). "
             'Put quotes around the whole cell, and write each one inside it as "".'
         ) from error
 
 
-def _checked_records(text: Text, header: _Header, known: Vocabulary) -> Iterator[tuple[int, list[str]]]:
-    """Stops at a row that a delimiter inside an unquoted cell has shifted."""
-    delimiter, roles = header.delimiter, [known.role(name) for name in header.names]
+def _records(lines: list[str], path: Path, header: _Header, known: KnownColumns) -> Iterator[tuple[int, list[str]]]:
+    """The records that hold something. It stops at one that a delimiter inside an unquoted cell has shifted."""
+    delimiter = header.delimiter
+    roles = [known.role(name) for name in header.names]
     width = max((index for index, name in enumerate(header.names, start=1) if name), default=0)
-    advice = f"Put double quotes around a cell that holds {delimiter!r}."
     # A shift pushes out the last cell, which may be an empty one. Only a row's only answer or question never is.
-    ends_with_required = bool(roles[:width]) and roles.count(roles[width - 1]) == 1 and roles[width - 1] is not None
+    last_role = roles[width - 1] if width else None
+    may_end_empty = last_role is None or roles.count(last_role) > 1
+    advice = f"Put double quotes around a cell that holds {delimiter!r}."
     warned = False
-    for record in _records(text, header, known.exact):
-        number, cells = record.number, record.cells
+    for number, raw_cells, written in _parse(lines, path, header):
+        cells = raw_cells if known.exact else [cell.strip(" ") for cell in raw_cells]
         if not any(cells):
             continue
-        is_longer = len(cells) > len(header.names) and cells[width - 1] and not ends_with_required
-        if is_longer or any(cells[width:]):
-            raise MelrlError(f"{text.path}, line {number} has {len(cells)} cells, and the header has {width}. {advice}")
-        for role, next_role, left, right in zip(roles, roles[1:], cells, cells[1:], strict=False):
-            if role and next_role != "question" and (whole := _cut_cell(left, right, role, delimiter, record.written)):
-                raise MelrlError(f"{text.path}, line {number}: {whole[-80:]!r} is read as two cells. {advice}")
-        if delimiter == ";" and not warned and any(re.fullmatch(r"-?[\d.]+,\d+", cell) for cell in cells):
+        pushed_out_empty = may_end_empty and len(cells) > len(header.names) and cells[width - 1]
+        if pushed_out_empty or any(cells[width:]):
+            raise MelrlError(f"{path}, line {number} has {len(cells)} cells, and the header has {width}. {advice}")
+        for (role, left), (next_role, right) in pairwise(zip(roles, cells, strict=False)):
+            if role and next_role != "question" and (whole := _rejoined(left, right, role, delimiter, written)):
+                raise MelrlError(f"{path}, line {number}: {whole[-80:]!r} is read as two cells. {advice}")
+        if delimiter == ";" and not warned and any(map(_DECIMAL_COMMA.fullmatch, cells)):
             warned = True
-            logger.warning(
-                "%s, line %d: a comma in a number is not read as a decimal mark. Use 0.5.", text.path, number
-            )
+            logger.warning("%s, line %d: a comma in a number is not read as a decimal mark. Use 0.5.", path, number)
         yield number, cells
 
 
-def _cut_cell(left: str, right: str, role: str, delimiter: str, written: str) -> str | None:
-    """The two cells as written, if they read as one. A row without its last cells has room for that."""
+def _rejoined(left: str, right: str, role: str, delimiter: str, written: str) -> str | None:
+    """Two neighbouring cells as written, if they read as one. A row that leaves out its last cells can hide that."""
     if delimiter == "\t" or not (left and right):
         return None
-    tight, spaced = f"{left}{delimiter}{right}", f"{left}{delimiter} {right}"
-    in_a_sentence = role == "question" and not left.endswith(("?", ".", "!", ":")) and _SENTENCE_END.match(right)
-    if spaced in written and (in_a_sentence or _in_brackets(left, right)):
+    in_brackets = _unclosed_brackets(right) < 0 < _unclosed_brackets(left)
+    in_sentence = role == "question" and not left.endswith(("?", ".", "!", ":")) and _SENTENCE_END.match(right)
+    in_question = in_sentence and right.endswith("?")
+    in_number = delimiter == "," and left[-1].isdigit() and _AFTER_THOUSANDS.match(right)
+    if (in_brackets or in_sentence) and (spaced := f"{left}{delimiter} {right}") in written:
         return spaced
-    in_a_number = delimiter == "," and left[-1].isdigit() and _AFTER_THOUSANDS.match(right)
-    if (in_a_number or _in_brackets(left, right) or (in_a_sentence and right.endswith("?"))) and tight in written:
+    if (in_brackets or in_question or in_number) and (tight := f"{left}{delimiter}{right}") in written:
         return tight
     return None
 
 
-def _in_brackets(left: str, right: str) -> bool:
-    return unclosed_brackets(right) < 0 < unclosed_brackets(left)
+def _unclosed_brackets(text: str) -> int:
+    return sum(map(text.count, "([{")) - sum(map(text.count, ")]}"))

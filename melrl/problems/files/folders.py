@@ -20,14 +20,14 @@ _NOT_DATA_SUFFIXES = {".md", ".py", ".sh", ".ipynb", ".png", ".jpg", ".jpeg", ".
 
 @dataclass(frozen=True)
 class Folder:
-    """`files` is all that may hold data, and `splits` is the part of it that can be read."""
+    """A folder's files: all that may hold data, and by split those that can be read."""
 
     path: Path
     files: list[Path]
     splits: dict[str, list[Path]]
 
     def named(self, stem: str | None) -> list[Path]:
-        """One file serves as a split, by its name."""
+        """The files with this stem, which can serve as a split of that name."""
         return [file for file in self.files if _stem(file, self.path) == stem and _readable(file)]
 
     def report_unread(self, read: Sequence[Path]) -> None:
@@ -42,7 +42,7 @@ class Folder:
             )
 
 
-def survey(path: Path, guess: bool) -> Folder:
+def scan_folder(path: Path, guess: bool) -> Folder:
     files = sorted(_walk(path), key=lambda file: (_stem(file, path), _rank(file)))
     readable = list(filter(_readable, files))
     # Beside `train.jsonl`, a subfolder more likely holds raw or older copies than more of the split.
@@ -73,10 +73,9 @@ def _walk(path: Path) -> Iterator[Path]:
         require(seen <= MAX_FILES, f"{path} holds more than {MAX_FILES:,} files, which is the limit. Name one of them.")
         for name in names:
             file = Path(parent, name)
-            notice = name.upper().startswith(("README", "LICENSE")) and not _readable(file)
-            if not (
-                notice or name.startswith((".", "~$")) or name in _NOT_DATA or file.suffix.lower() in _NOT_DATA_SUFFIXES
-            ):
+            is_notice = name.upper().startswith(("README", "LICENSE")) and not _readable(file)
+            is_hidden = name.startswith((".", "~$"))
+            if not (is_notice or is_hidden or name in _NOT_DATA or file.suffix.lower() in _NOT_DATA_SUFFIXES):
                 yield file
 
 

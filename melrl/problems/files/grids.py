@@ -7,7 +7,7 @@ from itertools import filterfalse
 
 from melrl.errors import require
 from melrl.problems.cells import CorruptCell, UnreadableCell
-from melrl.problems.columns import Rows, Vocabulary
+from melrl.problems.columns import KnownColumns, Rows
 
 HEADER_SEARCH_ROWS = 30
 
@@ -22,7 +22,7 @@ _RULE = re.compile(r":?-{3,}:?")  # under the header of a Markdown table
 _ERROR_VALUES = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
 
 
-def header_likelihood(cells: Sequence[str], known: Vocabulary) -> tuple[bool, int]:
+def header_likelihood(cells: Sequence[str], known: KnownColumns) -> tuple[bool, int]:
     names = [name for name in cells if name]
     count = known.count(names)
     return len(names) > 1 or (known.exact and count > 0), count  # a verbatim prompt may be the only column
@@ -48,6 +48,6 @@ def named_rows(header: list[str], records: Iterable[tuple[int, list[str]]], plac
 
 
 def _is_total(filled: list[str]) -> bool:
-    """One label among figures. It need not come first, since rows are often numbered."""
+    """Whether a row is one such label among figures. It need not come first, since rows are often numbered."""
     words = filterfalse(_FIGURE.fullmatch, filled)
     return _TOTAL.fullmatch(next(words, "")) is not None and next(words, None) is None

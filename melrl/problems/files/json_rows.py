@@ -1,7 +1,6 @@
 """JSON lines and JSON documents, in the shapes that pandas, `datasets` and other trainers write."""
 
 import logging
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +9,29 @@ from melrl.inputs.escapes import doubtful_command, restore_typed
 from melrl.inputs.json_text import parse_json
 from melrl.inputs.sizes import MAX_CELLS
 from melrl.problems.cells import is_message
-from melrl.problems.columns import Rows, Vocabulary
+from melrl.problems.columns import KnownColumns, Rows
 from melrl.problems.source import Source
-from melrl.text import Text
 
 logger = logging.getLogger("melrl")
 
 _ESCAPES = {"n": "line break", "r": "line break", "t": "tab", "f": "form feed"}
 
 
-def json_rows(text: Text, source: Source) -> Rows:
+def json_rows(lines: list[str], path: Path, source: Source) -> Rows:
     """JSON lines or one JSON document, whatever the suffix says."""
-    known = Vocabulary(source)
-    # A file with no doubled backslash may come from someone who does not know to double them.
-    doubts: list[str] | None = None if rb"\\" in text.content else []
+    known = KnownColumns(source)
+    if _are_json_lines(lines):
+        numbered = enumerate(map(str.rstrip, lines), start=1)
+        rows: Rows = ((number, parse_json(line, path, number)) for number, line in numbered if line)
+    else:
+        is_empty = not any(map(str.strip, lines))
+        rows = enumerate([] if is_empty else _records(parse_json("".join(lines), path), path, known), start=1)
     if source.exact:
-        yield from _rows(text, known)
+        yield from rows
         return
-    for number, row in _rows(text, known):
+    # A file with no doubled backslash may come from someone who does not know to double them.
+    doubts: list[str] | None = None if any("\\\\" in line for line in lines) else []
+    for number, row in rows:
         if isinstance(row, dict):
             row = {name: _restored(cell, doubts) if known.is_read(name) else cell for name, cell in row.items()}
         else:
@@ -35,7 +39,7 @@ def json_rows(text: Text, source: Source) -> Rows:
         if doubts:
             logger.warning(
                 "%s, row %d: %s is read as a %s and `%s`. If it is LaTeX, double every backslash.",
-                *(text.path, number, doubts[0], _ESCAPES[doubts[0][1]], doubts[0][2:]),
+                *(path, number, doubts[0], _ESCAPES[doubts[0][1]], doubts[0][2:]),
             )
             doubts = None
         yield number, row
@@ -54,20 +58,16 @@ def _restored(cell: Any, doubts: list[str] | None) -> Any:
     return cell
 
 
-def _rows(text: Text, known: Vocabulary) -> Rows:
-    path = text.path
-    first, second = [*islice(filter(None, map(str.strip, text)), 2), "", ""][:2]
-    objects = first.startswith("{") and first != "{" and second.startswith("{") and not first.endswith("[")
-    if objects or (first.startswith("[") and first.endswith("]") and second.startswith("[")):
-        for number, line in enumerate(text, start=1):
-            if line.strip():
-                yield number, parse_json(line.rstrip(), path, number)
-    elif first:
-        del first, second  # one of them may be the whole file
-        yield from enumerate(_records(parse_json("".join(text), path), path, known), start=1)
+def _are_json_lines(lines: list[str]) -> bool:
+    """Whether the first two lines that hold anything each open a value of their own."""
+    filled = filter(None, map(str.strip, lines))
+    first, second = next(filled, ""), next(filled, "")
+    if first.startswith("{"):
+        return first != "{" and not first.endswith("[") and second.startswith("{")
+    return first.startswith("[") and first.endswith("]") and second.startswith("[")
 
 
-def _records(document: Any, path: Path, known: Vocabulary) -> list[Any]:
+def _records(document: Any, path: Path, known: KnownColumns) -> list[Any]:
     if isinstance(document, list):
         return [document] if _is_chat(document) and known.count(document[0]) == 0 else document
     if not isinstance(document, dict) or not document:

@@ -16,10 +16,10 @@ _UNDEFINED = (sympy.nan, sympy.zoo, sympy.oo, -sympy.oo)
 
 
 class SympyAlgebra:
-    """See `melrl.rewards.answers.values.Algebra` for the methods."""
+    """The `Algebra` of `melrl.rewards.answers.values`, on sympy."""
 
     def equal(self, gold: str, guess: str) -> bool:
-        with _unless_nonsense():
+        with _suppress_sympy_errors():
             ours, theirs = read(gold), read(guess)
             if allowed := max(tolerance(gold), tolerance(guess)):
                 return bool(abs((ours - theirs).doit().evalf(50)) < sympy.Rational(allowed))
@@ -27,7 +27,7 @@ class SympyAlgebra:
         return False
 
     def proportional(self, gold: str, guess: str, positive: bool) -> bool:
-        with _unless_nonsense():
+        with _suppress_sympy_errors():
             ours, theirs = read(gold), read(guess)
             factor = _first_ratio(ours, theirs) if ours.free_symbols and theirs.free_symbols else sympy.S.Zero
             is_allowed = not _is_zero(factor) and (not positive or factor.evalf(30) > 0)
@@ -35,7 +35,7 @@ class SympyAlgebra:
         return False
 
     def value(self, text: str) -> Fraction | None:
-        with _unless_nonsense():
+        with _suppress_sympy_errors():
             number = read(text).doit()
             if number.is_Rational:
                 return Fraction(number.p, number.q)
@@ -46,8 +46,8 @@ class SympyAlgebra:
 
 
 @contextmanager
-def _unless_nonsense() -> Iterator[None]:
-    """sympy raises anything on math that makes no sense, and such an answer is wrong.
+def _suppress_sympy_errors() -> Iterator[None]:
+    """Swallow whatever sympy raises on math that makes no sense, since such an answer is wrong.
 
     This hides no broken install: a worker proves that the libraries work before it takes any answer.
     """
@@ -65,7 +65,7 @@ def _first_ratio(top: sympy.Expr, bottom: sympy.Expr) -> sympy.Expr:
 
 
 def _equal_everywhere(gold: sympy.Expr, guess: sympy.Expr) -> bool:
-    """Test at points, which is quicker and surer than `simplify`."""
+    """Whether two formulas agree at every test point, which is quicker and surer than `simplify`."""
     if gold == guess:
         return not gold.has(sympy.nan, sympy.zoo)
     if not gold.free_symbols | guess.free_symbols and (gold.has(*_UNDEFINED) or guess.has(*_UNDEFINED)):
@@ -97,7 +97,7 @@ def _is_outside(formula: sympy.Expr, point: Point) -> bool:
 
 
 def _is_zero(number: sympy.Expr) -> bool:
-    """Zero evaluates to rounding noise, which shrinks with more precision. Anything else, however tiny, stays put."""
+    """Whether a constant is zero: its value is then rounding noise, which shrinks with more precision."""
     if number.is_Rational:
         return number == 0
     # A long number can hide a gap as small as its reciprocal's square, and so can a huge or tiny part: tanh 1000.

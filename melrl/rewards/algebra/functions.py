@@ -22,7 +22,7 @@ def _of_integers(pairwise: Callable[[int, int], int]) -> Callable[..., sympy.Exp
 
 
 def _real_power(base: sympy.Expr, exponent: sympy.Rational) -> sympy.Expr:
-    """sympy takes the complex cube root of -8, where a contest means -2."""
+    """A power with a real odd root. sympy takes the complex cube root of -8, where a contest means -2."""
     return (-1) ** (exponent.p % 2) * (-base) ** exponent if base.is_negative else base**exponent
 
 

@@ -60,7 +60,7 @@ def limits_of_domain(formula: sympy.Expr) -> list[sympy.Expr]:
 
 
 def _is_signed(formulas: sympy.Tuple) -> bool:
-    """Letters are lengths, counts and the like, unless an absolute value or a function's usual variable says not."""
+    """Whether variables may be negative: only with a kink, or as a function's usual variable. Others are sizes."""
     names = {symbol.name for symbol in formulas.free_symbols}
     return formulas.has(*_KINKED) or (len(names) == 1 and names <= {"x", "y", "z", "t", r"\theta"})
 

@@ -45,8 +45,8 @@ def _spellings(gold: str, algebra: Algebra) -> list[str]:
 
 
 def same_without_algebra(gold: str, guess: str) -> bool | None:
-    """The fast path. None means that the pair needs a worker."""
-    algebra = _PutOff()
+    """Whether two answers are the same, as far as text shows. None means that the pair needs a worker."""
+    algebra = _DeferredAlgebra()
     return same_answer(gold, guess, algebra) or (None if algebra.was_needed else False)
 
 
@@ -60,8 +60,8 @@ def is_one_number(gold: str) -> bool:
     return False
 
 
-class _PutOff:
-    """Stands in for algebra, and proves nothing."""
+class _DeferredAlgebra:
+    """An `Algebra` that proves nothing, and only notes that it was asked."""
 
     was_needed = False
 
@@ -145,7 +145,7 @@ class _Comparison:
             return point.kind == "()" and not point.name and self._in_order(point.parts, _by_name(guesses))
         if len(golds) == len(guesses) == 1 and _is_collection(golds[0]) != _is_collection(guesses[0]):
             return False  # `\{\emptyset\}` is not empty, and `\{(1, 2)\}` is no interval
-        if _offers_variables(gold) != _offers_variables(guess):
+        if _is_disjunction_of_variables(gold) != _is_disjunction_of_variables(guess):
             return False  # `x = 1 or y = 2` claims less than any plain list does
         if len(golds) > 1 and sum(part.is_set for part in golds) != sum(part.is_set for part in guesses):
             return False
@@ -168,7 +168,7 @@ class _Comparison:
         return self.values.algebra.proportional(ours, theirs, positive=False)
 
     def _same_inequalities(self, gold: Node, guess: Node) -> bool:
-        """For those that are no interval, as `x + y \\le 3` is not. `2x > 4` leaves `x > 2` unsolved."""
+        """Compare inequalities that are no interval, such as `x + y \\le 3`. `2x > 4` leaves `x > 2` unsolved."""
         if any(node.kind != "value" and not node.is_range for node in (gold, guess)):
             return False
         ours, theirs = inequality(gold.text), inequality(guess.text)
@@ -195,16 +195,16 @@ class _Comparison:
 def _domains_agree(gold: Node, guess: Node, ours: Domain | None, theirs: Domain | None) -> bool:
     if ours and theirs:
         return ours.numbers == theirs.numbers or {ours.numbers, theirs.numbers} == {"", "real"}
-    if not (domain := ours or theirs) or (domain.numbers in ("", "real") and domain.goes_without_saying):
+    if not (domain := ours or theirs) or (domain.numbers in ("", "real") and domain.is_implied):
         return True
     if ours:  # the question gives a function's domain, but the k of `k\pi, k \in \mathbb{Z}` is part of the answer
         return ours.variable in arguments(gold.name)
     is_bounded = guess.is_range or is_compound(guess)  # the integers above 2 are no interval
-    return domain.goes_without_saying and not is_bounded
+    return domain.is_implied and not is_bounded
 
 
 def _joint(node: Node) -> str:
-    """A comma means "and" between bounds, choices and different variables, and may mean either between values."""
+    """The conjunction of a list. A comma means "and" between bounds, choices and variables, and else either."""
     if node.kind == "union":
         return "or"
     if node.kind != "list":
@@ -214,12 +214,12 @@ def _joint(node: Node) -> str:
     return node.joint or ("and" if is_conjunction or is_selection else "")
 
 
-def _offers_variables(node: Node) -> bool:
+def _is_disjunction_of_variables(node: Node) -> bool:
     return node.joint == "or" and len({part.name[0] for part in node.parts if part.name}) > 1
 
 
 def _is_sequence(parts: Sequence[Node]) -> bool:
-    """Dots make one, and so do truth values, each of which answers a question of its own."""
+    """Whether order matters: with dots, or with truth values, each of which answers a question of its own."""
     return any(re.fullmatch(r"\\[lc]?dots|\.\.\.|(?i:true|false|yes|no)", compact(part.text)) for part in parts)
 
 

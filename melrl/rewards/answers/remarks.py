@@ -34,7 +34,7 @@ class Domain(NamedTuple):
     is_quantified: bool
 
     @property
-    def goes_without_saying(self) -> bool:
+    def is_implied(self) -> bool:
         """Whether it is what the letter means anyway. `for all rational x` is a weaker claim than none."""
         if self.variable in "jkmn":
             return self.numbers in ("", "integer") or (self.numbers == "natural" and self.is_quantified)

@@ -19,7 +19,7 @@ class _NotASet(Exception):
 
 @dataclass(frozen=True)
 class _Set:
-    """Whether a number belongs can change only at the `edges`."""
+    """A set of real numbers. Whether it `holds` a number can change only at the `edges`."""
 
     holds: Callable[[Fraction], bool]
     edges: frozenset[Fraction]
@@ -77,7 +77,7 @@ def _read(node: Node, evaluate: Evaluate) -> _Set:
 
 
 def _read_list(node: Node, sets: list[_Set]) -> _Set:
-    """`x > 0, x \\ne 1` means both conditions, and `x < 0, x > 1` either. An "and" or an "or" means what it says."""
+    """A list of conditions as one set. `x > 0, x \\ne 1` means both, and `x < 0, x > 1` either."""
     if not is_compound(node):
         if node.joint != "or" and any(part.kind in INTERVALS for part in node.parts):
             raise _NotASet  # a list of points

@@ -197,7 +197,7 @@ def _read_bounds(text: str) -> Node | None:
 
 
 def _is_bounded(variable: str, bound: str) -> bool:
-    """In `x < a` the variable is x, and `a < b` has none."""
+    """Whether `variable` is the one that `bound` bounds. In `x < a` that is x, and `a < b` has none."""
     if not re.fullmatch(f"{VARIABLE}|{CALL}", variable) or not name_in(variable) or not letters(variable):
         return False
     is_lone_letter = re.fullmatch(VARIABLE, bound) and letters(bound)

@@ -103,7 +103,7 @@ def _known(symbol: str) -> Unit:
 
 
 def _without_filler(text: str) -> str:
-    """`5 apples left` and `5 years old` lose their last word. `5 m left` may be a direction, and keeps it."""
+    """Drop the last word of `5 apples left` or `5 years old`. `5 m left` may be a direction, and keeps it."""
     if (left := _LEFT.search(text)) and is_plural(left[1]) and unit_of(left[1]) in (None, *_MONEY):
         return text[: left.end(1)]
     shorter = _FILLER.sub("", text)
@@ -114,12 +114,12 @@ def _split(text: str, is_guess: bool, expected: Unit | None) -> tuple[str, Unit 
     if read_number(unmarked(text)) is not None:
         return text, None
     aside = _BRACKETED.fullmatch(text)
-    if aside and _is_plain(aside[1]) and (unit := _read_aside(aside[2], aside[1] == "1", expected)):
+    if aside and _is_plain(aside[1]) and (unit := _read_bracketed_unit(aside[2], aside[1] == "1", expected)):
         return aside[1], unit
     starts = [word.start() for word in re.finditer(_WORD, text)]
     for start in starts[-MAX_WORDS:]:
         value, terms = text[:start].strip(), _terms(text[start:])
-        if terms and _can_be_measured(value, terms[0]) and _is_set_apart(text, start, terms, is_guess, expected):
+        if terms and _can_have_unit(value, terms[0]) and _is_set_apart(text, start, terms, is_guess, expected):
             unit = _read_unit(terms, any_noun=read_number(unmarked(value)) == 1, expected=expected)
             if unit:
                 return value, unit
@@ -133,7 +133,7 @@ def _is_plain(value: str) -> bool:
 def _read_note(text: str) -> Unit | None:
     if text in ("dozen", "dozens", "quarters"):  # what was asked for, here, and no factor
         return Unit(label=frozenset([singular(text)]))
-    if unit := _read_aside(text, any_noun=True, expected=None):
+    if unit := _read_bracketed_unit(text, any_noun=True, expected=None):
         return unit
     words = unmarked(text).split()
     if all(re.fullmatch(r"[\w&'-]+", word) for word in words) and is_note_of_things(words):
@@ -141,8 +141,8 @@ def _read_note(text: str) -> Unit | None:
     return None
 
 
-def _read_aside(text: str, any_noun: bool, expected: Unit | None) -> Unit | None:
-    """Brackets set a unit apart as `\\text{}` does."""
+def _read_bracketed_unit(text: str, any_noun: bool, expected: Unit | None) -> Unit | None:
+    """The unit in a pair of brackets, which set it apart as `\\text{}` does."""
     text = re.sub(r"(?<=[mnt])([23])$", r"^{\1}", _FILLER.sub("", text)) or DOLLAR  # a bare $ is gone by now
     terms = _terms(text)
     return _read_unit(terms, any_noun, expected) if terms else None
@@ -159,7 +159,7 @@ def _terms(text: str) -> list[_Term] | None:
     return terms
 
 
-def _can_be_measured(value: str, first: _Term) -> bool:
+def _can_have_unit(value: str, first: _Term) -> bool:
     if read_number(unmarked(value)) is not None:
         return True
     if first.word == PERCENT and re.search(r".[-+/]|\\cdot", value):  # `100 - 20\%` is not 80 percent

@@ -90,7 +90,7 @@ class Values:
         return self.algebra.equal(gold, guess)
 
     def _same_ratios(self, gold: str, guess: str) -> bool:
-        """As ratios, the time 4:30 would equal 2:15. So what may be a time needs the same terms."""
+        """Compare ratios. What may be a time needs the same terms, or 4:30 would equal 2:15."""
         golds, guesses = (_terms(text) for text in (gold, guess))
         if len(golds) != len(guesses) or any(":" in term for term in golds + guesses):
             return False
@@ -111,7 +111,7 @@ def _terms(ratio: str) -> list[str]:
 
 
 def _same_in_base(gold: re.Match[str] | str, guess: re.Match[str] | str) -> bool:
-    """The digits must agree. The guess may leave out the base, which the question names, but not give another."""
+    """Whether the digits agree. The guess may leave out the base, which the question names, but not give another."""
     digits, base = (gold, "10") if isinstance(gold, str) else (gold[1], gold[2] or gold[3])
     return guess == digits if isinstance(guess, str) else (guess[1], guess[2] or guess[3]) == (digits, base)
 

@@ -125,11 +125,11 @@ def with_reading(choices: Choices, answered: Sequence[tuple[Row, str]], origin: 
                 "%s: most answers name none of the options in %s, so the model is not shown them.", origin, columns
             )
         return None
-    rivals = [reading for reading in best if named[reading] != named[best[0]]]
-    if best[0] not in (_by_letter, _by_label) or _by_text in rivals:
-        meanings = " or ".join(_READINGS[reading] for reading in [best[0], *rivals])
+    differing = [reading for reading in best if named[reading] != named[best[0]]]
+    if best[0] not in (_by_letter, _by_label) or _by_text in differing:
+        meanings = " or ".join(_READINGS[reading] for reading in [best[0], *differing])
         require(
-            not rivals,
+            not differing,
             f"{origin}: an answer such as `{cases[0][0]:.40}` may be {meanings}. Write the answers as letters.",
         )
     return replace(choices, reading=best[0])

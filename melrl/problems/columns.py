@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 from melrl.errors import MelrlError, require
 from melrl.inputs.escapes import restore_commands
@@ -52,6 +52,10 @@ KEYS = (  # and these only beside options
 )
 # Columns about a problem, which are never its question. One with a solution would give the answer away.
 _METADATA = re.compile(r"^(\w*u|\w{4,})?id$|solution|step|reason|rationale|explanation|response|note|hint|source|url")
+_ALTERNATIVES = {
+    "question": "FIRST+SECOND joins two columns, and `template` builds a question from several.",
+    "answer": "A task with a reward of its own needs none, with `verbatim: true` or a `template`.",
+}
 
 
 class KnownColumns:
@@ -165,11 +169,11 @@ class TableHead:
         questions, prompts = self.filled(QUESTIONS), self.filled(PROMPTS)
         found = questions + prompts or self.filled(MORE_QUESTIONS) or self.filled(CHATS)
         found = found or self.matching(QUESTIONS + PROMPTS + MORE_QUESTIONS) or self.only_text(answer)
-        chosen, *others = found or self.missing("question")
+        chosen, *others = found or self.refuse("question")
         # A prompt is often the question with an instruction around it.
         same = {other: _within if questions and other in prompts else _alike for other in others}
-        rivals = [other for other in others if not self.agree(chosen, other, question_text, same[other])]
-        self.require_unambiguous("question", chosen, rivals)
+        if differing := [other for other in others if not self.agree(chosen, other, question_text, same[other])]:
+            self.refuse("question", [chosen, *differing])
         bodies = [
             body
             for body in self.matching(BODIES)
@@ -197,9 +201,9 @@ class TableHead:
         found = next(filter(None, filled), None) or self.matching(ANSWERS + SOLUTIONS)
         if options and found == self.filled(KEYS):
             found = found[:1]  # a letter and an index say the same in two ways
-        chosen, *others = found or self.missing("answer")
-        rivals = [other for other in others if not self.agree(chosen, other, answer_text, same_answer)]
-        self.require_unambiguous("answer", chosen, rivals)
+        chosen, *others = found or self.refuse("answer")
+        if differing := [other for other in others if not self.agree(chosen, other, answer_text, same_answer)]:
+            self.refuse("answer", [chosen, *differing])
         return chosen
 
     def texts(self, column: Column, read: Callable[[Any], str]) -> Iterable[str]:
@@ -212,17 +216,15 @@ class TableHead:
     def agree(self, one: Column, other: Column, read: Callable[[Any], str], same: Callable[[str, str], bool]) -> bool:
         return all(map(same, self.texts(one, read), self.texts(other, read)))
 
-    def missing(self, role: str) -> list[Column]:
+    def refuse(self, role: str, candidates: Sequence[Column] = ()) -> NoReturn:
+        """Stop, since no column or several could hold the question or the answer."""
+        if candidates:
+            what = f"the {role} could be in any of {_listed(candidates)}, and they differ"
+        else:
+            what = f"cannot tell which column holds the {role}. Its columns are {_listed(self.columns)}"
         raise MelrlError(
-            f"{self.origin}: cannot tell which column holds the {role}. Its columns are {_listed(self.columns)}. "
-            + _how_to_name(role)
-        )
-
-    def require_unambiguous(self, role: str, chosen: Column, rivals: list[Column]) -> None:
-        require(
-            not rivals,
-            f"{self.origin}: the {role} could be in any of {_listed([chosen, *rivals])}, and they differ. "
-            + _how_to_name(role),
+            f"{self.origin}: {what}. Name it with `{role}: COLUMN` in the source (--{role} COLUMN in `melrl data`). "
+            + _ALTERNATIVES[role]
         )
 
 
@@ -243,14 +245,6 @@ def _warn_of_unrecognised(table: TableHead, question: Column, answer: Column, ch
         )
 
 
-def _how_to_name(role: str) -> str:
-    more = {
-        "question": "FIRST+SECOND joins two columns, and `template` builds a question from several.",
-        "answer": "A task with a reward of its own needs none, with `verbatim: true` or a `template`.",
-    }
-    return f"Name it with `{role}: COLUMN` in the source (--{role} COLUMN in `melrl data`). {more[role]}"
-
-
 def _alike(one: str, other: str) -> bool:
     return one.split() == other.split()
 
@@ -265,12 +259,9 @@ def _listed(columns: Sequence[Column]) -> str:
 
 def _columns(row: Row) -> Iterable[Column]:
     for key, value in row.items():
-        if not isinstance(key, str):
-            continue
-        if isinstance(value, Mapping) and value:
-            yield from ((key, *rest) for rest in _columns(value))
-        else:
-            yield (key,)
+        if isinstance(key, str):
+            inner = _columns(value) if isinstance(value, Mapping) and value else [()]
+            yield from ((key, *rest) for rest in inner)
 
 
 def cell_at(row: Any, column: Column) -> Any:

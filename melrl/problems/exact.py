@@ -88,8 +88,8 @@ def _prompt_column(table: TableHead, answer: str | None) -> Column:
     for names in ((*PROMPTS, *CHATS), ("text",)):
         if filled := [each for each in table.matching(names) if any(table.texts(each, _json_or_nothing))]:
             chosen, *others = filled
-            rivals = [other for other in others if not table.agree(chosen, other, _json_or_nothing, str.__eq__)]
-            table.require_unambiguous("question", chosen, rivals)
+            if differing := [other for other in others if not table.agree(chosen, other, _json_or_nothing, str.__eq__)]:
+                table.refuse("question", [chosen, *differing])
             return chosen
     *bodies, chosen = columns = table.question(answer)
     slots = " ".join(f"{{{'.'.join(column)}}}" for column in columns)

@@ -7,24 +7,27 @@ from melrl import Completion, MathReward, MelrlError, load_problems
 from melrl.training.sources import Posed
 
 
-def paid(row, *guesses):
-    problem = load_problems([row])[0]
-    replies = [Completion(rf"\boxed{{{guess}}}") for guess in guesses]
-    reward = MathReward()
-    try:
-        return [verdict.correct for verdict in reward.grade([problem] * len(replies), replies)]
-    finally:
-        reward.close()
+@pytest.fixture(scope="module")
+def paid():
+    """Which guesses are paid for a row. The tests share one worker, which takes a second to start."""
+    reward = MathReward(workers=1)
+
+    def paid(row, *guesses):
+        replies = [Completion(rf"\boxed{{{guess}}}") for guess in guesses]
+        return [verdict.correct for verdict in reward.grade([load_problems([row])[0]] * len(replies), replies)]
+
+    yield paid
+    reward.close()
 
 
 @pytest.mark.parametrize("column", ["answer", "solution", "output"])
-def test_a_list_keeps_its_repeats_and_truth_values_their_order(column):
+def test_a_list_keeps_its_repeats_and_truth_values_their_order(paid, column):
     row = {"question": "Who lies?", column: [False, False, True]}
     assert paid(row, "False, False, True", "False, True", "True, False, False") == [True, False, False]
     assert load_problems([{"question": "Roots?", column: [2, 2]}])[0].answer == "2, 2"
 
 
-def test_spellings_of_one_value_pay_that_value():
+def test_spellings_of_one_value_pay_that_value(paid):
     assert paid({"question": "Half?", "answer": [r"\frac{1}{2}", "0.5"]}, "1/2", "2") == [True, False]
     assert paid({"question": "Roots?", "answer": ["1", "2"]}, "1", "2, 1") == [False, True]
 
@@ -33,7 +36,7 @@ def test_spellings_of_one_value_pay_that_value():
     "options",
     ["A. 3 B. 12 C. 5", "\n(A) 3\n(B) 12\n(C) 5", r"$\textbf{(A) }3\qquad\textbf{(B) }12\qquad\textbf{(C) }5$"],
 )
-def test_an_option_in_the_question_is_paid_by_its_letter_or_its_text(options):
+def test_an_option_in_the_question_is_paid_by_its_letter_or_its_text(paid, options):
     row = {"question": f"What is 3*4? {options}", "answer": "12"}
     assert paid(row, "B", "12", "(B) 12", "A", "3", "(A) 12") == [True] * 3 + [False] * 3
     assert load_problems([row]).as_written()[0].answer == "12"
@@ -79,5 +82,5 @@ def test_countdown_finds_its_numbers_under_any_name():
     ("answer", "right", "wrong"),
     [("5", "5 apples", "5 fails"), ("1", r"\cos 0", r"\tanh 1000"), ("512 (GB)", "512", "512 MB")],
 )
-def test_near_misses(answer, right, wrong):
+def test_near_misses(paid, answer, right, wrong):
     assert paid({"question": "What?", "answer": answer}, right, wrong) == [True, False]

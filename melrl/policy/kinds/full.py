@@ -16,16 +16,19 @@ from melrl.policy.readout import Readout
 
 
 class FullPolicy(Policy):
+    trains = True
+
     def _load_base(self) -> Any:
         return loading.load_stored(self.settings)
 
     def _make_trainable(self, base: Any, seed: int, state: Mapping[str, Any] | None) -> Any:
-        return base.requires_grad_(True)
+        return base.requires_grad_(self.trains)
 
     def _place(self, base: Any) -> dict[str, Any]:
         self._working: dict[str, Any] = {}  # the model's weights, where they are not the optimiser's
-        weights = self._move_to_device(base, torch.float32)
-        if self.mesh is None and self.dtype != torch.float32:
+        held = torch.float32 if self.trains else self.dtype
+        weights = self._move_to_device(base, held)
+        if self.mesh is None and self.dtype != held:
             self._working = weights
             weights = {name: _master_of(weight, self.dtype) for name, weight in weights.items()}
         self._starting_checksum = sharding.bit_sums(weights.values(), self.device)
@@ -71,14 +74,7 @@ class FullPolicy(Policy):
 class FrozenPolicy(FullPolicy):
     """A model that only scores and samples, and so needs no fp32 weights."""
 
-    def _make_trainable(self, base: Any, seed: int, state: Mapping[str, Any] | None) -> Any:
-        return base.requires_grad_(False)
-
-    def _place(self, base: Any) -> dict[str, Any]:
-        self._working = {}
-        weights = self._move_to_device(base, self.dtype)
-        self._starting_checksum = sharding.bit_sums(weights.values(), self.device)
-        return weights
+    trains = False
 
 
 def _master_of(weight: Parameter, dtype: torch.dtype) -> Parameter:

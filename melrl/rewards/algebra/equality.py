@@ -9,15 +9,14 @@ import sympy
 from melrl.rewards.algebra.points import Point, limits_of_domain, points
 from melrl.rewards.algebra.reading import read
 from melrl.rewards.answers.numerals import tolerance
+from melrl.rewards.answers.values import Algebra
 
 MAX_DIGITS = 2000
 _GROWING = (sympy.exp, sympy.sinh, sympy.cosh)
 _UNDEFINED = (sympy.nan, sympy.zoo, sympy.oo, -sympy.oo)
 
 
-class SympyAlgebra:
-    """The `Algebra` of `melrl.rewards.answers.values`, on sympy."""
-
+class SympyAlgebra(Algebra):
     def equal(self, gold: str, guess: str) -> bool:
         with _suppress_sympy_errors():
             ours, theirs = read(gold), read(guess)

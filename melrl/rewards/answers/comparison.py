@@ -7,7 +7,6 @@ dropped, so it has to be the same text on both sides.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import pairwise
 
 from melrl.rewards.answers.brackets import split
@@ -46,7 +45,7 @@ def _spellings(gold: str, algebra: Algebra) -> list[str]:
 
 def same_without_algebra(gold: str, guess: str) -> bool | None:
     """Whether two answers are the same, as far as text shows. None means that the pair needs a worker."""
-    algebra = _DeferredAlgebra()
+    algebra = Algebra()
     return same_answer(gold, guess, algebra) or (None if algebra.was_needed else False)
 
 
@@ -58,23 +57,6 @@ def is_one_number(gold: str) -> bool:
         if value.kind == "value" and (read_number(unmarked(amount)) is not None or not letters(amount)):
             return read_number(unmarked(amount)) is not None or bool(re.search(r"\d|\\pi|^e$", amount))
     return False
-
-
-class _DeferredAlgebra:
-    """An `Algebra` that proves nothing, and only notes that it was asked."""
-
-    was_needed = False
-
-    def equal(self, gold: str, guess: str) -> bool:
-        self.was_needed = True
-        return False
-
-    def proportional(self, gold: str, guess: str, positive: bool) -> bool:
-        return self.equal(gold, guess)
-
-    def value(self, text: str) -> Fraction | None:
-        self.was_needed = True
-        return None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Protocol
 
 from melrl.rewards.answers.brackets import split
 from melrl.rewards.answers.names import letters
@@ -17,16 +16,26 @@ _CLOCK = re.compile(r"(?:[01]?\d|2[0-4])(?::[0-5]\d){1,2}")
 _LAST_WORD = re.compile(rf"(.*\S) (?:{TEXT}|(?=[^\W\d_]{{4}}))(?!squared|cubed|factorial)([^\W\d_]{{4,}}|ago|up|off)")
 
 
-class Algebra(Protocol):
-    """What needs sympy. Each answer is no, or None, for a text that cannot be read."""
+class Algebra:
+    """The comparisons that need sympy. This class only notes that it was asked, and the workers' subclass answers.
 
-    def equal(self, gold: str, guess: str) -> bool: ...
+    Each answer is no, or None, for a text that cannot be read.
+    """
+
+    was_needed = False
+
+    def equal(self, gold: str, guess: str) -> bool:
+        self.was_needed = True
+        return False
 
     def proportional(self, gold: str, guess: str, positive: bool) -> bool:
         """Whether one formula is the other times a constant that is not zero."""
+        return self.equal(gold, guess)
 
     def value(self, text: str) -> Fraction | None:
         """The value of a real constant, exactly or to 50 digits."""
+        self.was_needed = True
+        return None
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def open_binary(path: Path, damage: str, *errors: type[Exception]) -> Iterator[B
             yield file
     except MelrlError:
         raise
-    except (OSError, *errors) as error:
+    except errors as error:
         if isinstance(error, OSError) and error.filename:
             raise MelrlError(f"Cannot read {path}: {error.strerror}.") from error
         raise MelrlError(f"{path} {damage}. Save, copy or download it again. ({error!s:.200})") from error
@@ -56,7 +56,7 @@ def open_binary(path: Path, damage: str, *errors: type[Exception]) -> Iterator[B
 def read_bytes(path: Path) -> bytes:
     """A file's content, unpacked if its suffix names a compression."""
     unpack, content = UNPACKERS.get(path.suffix.lower()), io.BytesIO()
-    with open_binary(path, f"is not a whole {path.suffix} file", EOFError, zlib.error, lzma.LZMAError) as file:
+    with open_binary(path, f"is not a whole {path.suffix} file", OSError, EOFError, zlib.error, lzma.LZMAError) as file:
         size = path.stat().st_size
         check_size(path, size, size)
         stream = unpack(file) if unpack else file

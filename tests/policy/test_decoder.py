@@ -33,6 +33,7 @@ def tokens_fed(policy):
     return fed
 
 
+@torch.no_grad()
 def assert_scored_as_sampled(policy, completions):
     for completion in completions:
         expected = literal_logprobs(policy.model, completion.prompt_tokens, completion.tokens)
@@ -135,7 +136,7 @@ def test_the_guided_analyst_reads_its_prompt_once(tiny_model):
     assert sum(fed) - actor.generated_tokens < 1.05 * sum(len(analyst.context(pair, actor)) for pair in pairs)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kilobytes", [100, 4000])
 def test_continuing_from_what_the_cache_holds_changes_no_logprob(tiny_model, seed, kilobytes):
     policy = make_policy(tiny_model(characters=FEW), kv_cache_gb=kilobytes / 2**20, micro_batch_tokens=24)

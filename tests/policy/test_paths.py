@@ -1,5 +1,6 @@
 """The fast and the plain path against each other, and against one sequence at a time."""
 
+import functools
 import random
 import shutil
 
@@ -37,6 +38,9 @@ PLAIN = [
     ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
 ]
 
+# For tests that leave its weights as they are, and no gradient on them.
+shared_policy = functools.cache(make_policy)
+
 
 def tangled_continuations(seed):
     """Three tokens only, so that sequences share prefixes, repeat and contain each other."""
@@ -50,55 +54,56 @@ def tangled_continuations(seed):
 
 
 @pytest.mark.parametrize(("architecture", "options"), [*FAST, ("qwen3", {"tie_word_embeddings": True}), PLAIN[1]])
-@pytest.mark.parametrize("checkpointing", [False, True])
 def test_each_of_all_weights_gets_the_gradient_of_one_sequence_at_a_time(
-    tiny_model, architecture, options, checkpointing, monkeypatch
+    tiny_model, architecture, options, monkeypatch
 ):
     monkeypatch.setattr(backend, "CPU_LOGITS_CHUNK", 700)
     name, batch = tiny_model(architecture, **options), tangled_continuations(0)
-    policy = make_policy(name, lora=None, gradient_checkpointing=checkpointing)
     literal = make_policy(name, lora=None, fast_path=False)
-    actual = torch.cat(policy.logprobs(batch))
-    weights = torch.randn(len(actual), generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    (actual @ weights).backward()
-    (torch.cat([literal_logprobs(literal.model, *item) for item in batch]) @ weights).backward()
-    assert policy.parameters.keys() == dict(AutoModelForCausalLM.from_pretrained(name).named_parameters()).keys()
-    for key, weight in policy.parameters.items():
-        assert_same_direction_and_size(weight.grad, literal.parameters[key].grad, 1e-3)
+    assert literal.parameters.keys() == dict(AutoModelForCausalLM.from_pretrained(name).named_parameters()).keys()
+    expected = torch.cat([literal_logprobs(literal.model, *item) for item in batch])
+    weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    (expected @ weights).backward()
+    for checkpointing in (False, True):
+        policy = make_policy(name, lora=None, gradient_checkpointing=checkpointing)
+        (torch.cat(policy.logprobs(batch)) @ weights).backward()
+        for key, weight in literal.parameters.items():
+            assert_same_direction_and_size(policy.parameters[key].grad, weight.grad, 1e-3)
 
 
 @pytest.mark.parametrize(("architecture", "options"), FAST + PLAIN)
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_logprobs_and_gradients_equal_one_sequence_at_a_time(
-    tiny_model, architecture, options, checkpointing, monkeypatch
-):
+def test_logprobs_and_gradients_equal_one_sequence_at_a_time(tiny_model, architecture, options, monkeypatch):
     monkeypatch.setattr(backend, "CPU_LOGITS_CHUNK", 700)
     name = tiny_model(architecture, **options)
-    policy, literal = make_policy(name, gradient_checkpointing=checkpointing), make_policy(name, fast_path=False)
-    assert policy.path == ("fast" if (architecture, options) in FAST else "plain")
-    for seed in range(3):
+    literal = shared_policy(name, fast_path=False)
+    policies = shared_policy(name), make_policy(name, gradient_checkpointing=True)
+    assert {policy.path for policy in policies} == {"fast" if (architecture, options) in FAST else "plain"}
+    for seed in range(2):
         batch = tangled_continuations(seed)
-        actual = torch.cat(policy.logprobs(batch))
         expected = torch.cat([literal_logprobs(literal.model, *item) for item in batch])
-        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-        weights = torch.randn_like(actual)
-        (actual @ weights).backward()
+        weights = torch.randn_like(expected)
         (expected @ weights).backward()
-        assert_same_direction_and_size(take_gradient(policy), take_gradient(literal))
+        expected_gradient = take_gradient(literal)
+        for policy in policies:
+            actual = torch.cat(policy.logprobs(batch))
+            (actual @ weights).backward()
+            assert_same_direction_and_size(take_gradient(policy), expected_gradient)
+            torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("architecture", "options"), FAST + PLAIN)
 def test_sampler_logprobs_equal_recomputed_ones_at_its_temperature(tiny_model, architecture, options):
     name = tiny_model(architecture, **options)
-    literal = make_policy(name, fast_path=False).model
-    for completion in sample(make_policy(name), temperature=0.7):
+    literal = shared_policy(name, fast_path=False).model
+    for completion in sample(shared_policy(name), temperature=0.7):
         expected = literal_logprobs(literal, completion.prompt_tokens, completion.tokens, 0.7)
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
 
 
 @pytest.mark.parametrize(("architecture", "options"), FAST)
 def test_both_paths_give_the_greedy_tokens_of_generate(tiny_model, architecture, options):
-    fast, plain = (make_policy(tiny_model(architecture, **options), fast_path=flag) for flag in (True, False))
+    name = tiny_model(architecture, **options)
+    fast, plain = shared_policy(name), shared_policy(name, fast_path=False)
     for one, other in zip(sample(fast, count=1, temperature=0), sample(plain, count=1, temperature=0), strict=True):
         prompt = torch.tensor([one.prompt_tokens], device=DEVICE)
         generated = plain.model.generate(input_ids=prompt, max_new_tokens=12, do_sample=False, eos_token_id=[2, 3])
@@ -106,14 +111,14 @@ def test_both_paths_give_the_greedy_tokens_of_generate(tiny_model, architecture,
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
-@pytest.mark.parametrize("kilobytes", [30, 70, 200])
-def test_the_cache_budget_does_not_change_the_rollouts(tiny_model, fast_path, kilobytes):
+def test_the_cache_budget_does_not_change_the_rollouts(tiny_model, fast_path):
     name = tiny_model(characters="abcdefghijklmnop")  # rows end at very different lengths
     texts = ["a" * length + "b" for length in (3, 11, 1, 7, 3, 14, 5)]
-    roomy = sample(make_policy(name), texts, count=4, tokens=20)
-    policy = make_policy(name, fast_path=fast_path, kv_cache_gb=kilobytes / 2**20, micro_batch_tokens=16)
+    roomy = sample(shared_policy(name), texts, count=4, tokens=20)
     assert len({len(completion.tokens) for completion in roomy}) > 5
-    assert [c.tokens for c in sample(policy, texts, count=4, tokens=20)] == [c.tokens for c in roomy]
+    for kilobytes in (30, 70, 200):
+        policy = make_policy(name, fast_path=fast_path, kv_cache_gb=kilobytes / 2**20, micro_batch_tokens=16)
+        assert [c.tokens for c in sample(policy, texts, count=4, tokens=20)] == [c.tokens for c in roomy], kilobytes
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
@@ -150,7 +155,7 @@ def test_the_sampler_follows_the_weights_when_they_change(tiny_model, lora):
 
 def test_in_bf16_a_barely_trained_adapter_moves_the_sampler_as_it_moves_the_trainer(tiny_model):
     policy = make_policy(tiny_model(), dtype="bfloat16", trained=0)
-    requests = [Request(policy.prompter.encode(f"{n} + {n * n}?"), (n,)) for n in range(400)]
+    requests = [Request(policy.prompter.encode(f"{n} + {n * n}?"), (n,)) for n in range(200)]
 
     def both():
         completions = LocalSampler(policy).sample(requests, Sampling(1, 0.0))

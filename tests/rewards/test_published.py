@@ -1,5 +1,6 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -21,8 +22,10 @@ def test_it_gives_math_verifys_own_verdicts_and_time_outs_from_any_thread():
     ]
     problems = [Problem("p", "", gold) for gold, _, _ in cases]
     completions = [Completion(text, finished=False) for _, text, _ in cases]
-    with ThreadPoolExecutor() as thread:
-        verdicts = thread.submit(MathVerifyReward().grade, problems, completions).result()
+    with ThreadPoolExecutor() as thread, closing(MathVerifyReward()) as reward:
+        verdicts = thread.submit(reward.grade, problems, completions).result()
+        long = Completion("and so on " * 20_000 + r"\boxed{3}")  # more than a pipe holds
+        assert reward.grade([Problem("p", "", "3")], [long])[0].correct
     assert [(each.status, each.reward) for each in verdicts] == [(status, status == "right") for *_, status in cases]
     assert {each.status for each in MathVerifyReward(require_finished=True).grade(problems, completions)} == {
         "no_answer"

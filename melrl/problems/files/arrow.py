@@ -25,7 +25,7 @@ def arrow_rows(batches: Iterable[pa.RecordBatch | pa.Table]) -> Rows:
 
 
 def parquet_rows(path: Path) -> Rows:
-    with open_binary(path, "is not a whole Parquet file", pa.ArrowException, UnicodeError) as file:
+    with open_binary(path, "is not a whole Parquet file", pa.ArrowException, OSError, UnicodeError) as file:
         table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         for group in map(table.metadata.row_group, range(table.num_row_groups)):
             check_size(path, group.total_byte_size, path.stat().st_size, PARQUET_RATIO)

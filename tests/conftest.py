@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import sys
 
 import pytest
 
@@ -40,6 +41,15 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_seed_from_an_earlier_test(monkeypatch):
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_process_group_for_a_later_test():
+    """Lightning leaves a sharded run's process group open until the program exits."""
+    yield
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="session")

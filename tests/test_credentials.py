@@ -21,7 +21,7 @@ KEYS = REWARDS, OBJECTIVES, ENVIRONMENTS, NEW = [f"sk-made-up-{name}-81" for nam
 
 
 @pytest.fixture(autouse=True)
-def nothing_noted(monkeypatch):
+def nothing_noted(monkeypatch, no_curves):
     monkeypatch.setattr(credentials, "_seen", set())
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
 
@@ -71,6 +71,7 @@ def test_no_command_writes_or_prints_a_key(toy, monkeypatch, capfd, caplog):
     assert_no_key(*capfd.readouterr(), caplog.text)
 
 
+@pytest.mark.slow
 def test_a_key_from_the_environment_is_not_stored_and_a_new_one_changes_nothing(toy, monkeypatch, caplog):
     monkeypatch.setenv("JUDGE_API_KEY", ENVIRONMENTS)
     cli = parse("fit", [f"--config={toy}", "--model.objective=GRPO"])
@@ -126,6 +127,7 @@ def test_messages_and_print_config_hide_a_key(toy, capsys):
     assert_no_key(out, err, str(caught.value))
 
 
+@pytest.mark.slow
 def test_a_key_that_format_2_wrote_down_is_neither_reported_nor_taken_for_a_change(fit, caplog):
     run = fit(data__reward=Judge(REWARDS), trainer__max_steps=1)
     config, info = run.config, run.info | {"format_version": 2}

@@ -19,7 +19,7 @@ from melrl.sampling.base import Request, Sampling
 from melrl.sampling.vllm import client, protocol, server
 from melrl.training.checkpoints import saved_steps
 from tests.sampling.stub_server import NAME, Stub
-from tests.support import TOY_CHARACTERS, assert_all_exit, make_policy
+from tests.support import TOY_CHARACTERS, assert_all_exit, make_policy, slow
 
 SMALL = {"model__objective": "GRPO", "data__problems_per_step": 2, "data__group_size": 4, "data__max_new_tokens": 4}
 
@@ -61,12 +61,12 @@ def broken_off(answer):
     ("fault", "cause"),
     [
         (lambda: 500, "in 3 attempts.*status 500.*staged"),
-        (lambda: 400, "answered with status 400.*staged"),
-        (lambda: 1 / 0, "in 3 attempts.*ServerDisconnected"),
-        (lambda: time.sleep(10), "no answer for 5 s"),
-        (lambda: lambda answer: answer["choices"].clear(), "0 completions came back"),
-        (lambda: lambda answer: answer["choices"][0]["logprobs"]["token_logprobs"].pop(), "log-probs"),
-        (lambda: broken_off, "broke off after 1 tokens, for the reason 'abort'"),
+        slow(lambda: 400, "answered with status 400.*staged"),
+        slow(lambda: 1 / 0, "in 3 attempts.*ServerDisconnected"),
+        slow(lambda: time.sleep(10), "no answer for 5 s"),
+        slow(lambda: lambda answer: answer["choices"].clear(), "0 completions came back"),
+        slow(lambda: lambda answer: answer["choices"][0]["logprobs"]["token_logprobs"].pop(), "log-probs"),
+        slow(lambda: broken_off, "broke off after 1 tokens, for the reason 'abort'"),
     ],
     ids=["error", "refusal", "hang-up", "hang", "too-few", "short", "aborted"],
 )
@@ -79,6 +79,7 @@ def test_a_fault_ends_the_run_with_its_cause_and_the_last_whole_step_saved(train
     assert not list(Path("run").glob(".melrl-weights*"))
 
 
+@pytest.mark.slow
 def test_a_passing_error_is_retried_and_changes_nothing(train, stub):
     whole, errors = train(folder="whole"), iter([503, 429])
     stub.fault = lambda route, body: next(errors, None) if is_rollout(route, body) else None
@@ -118,7 +119,7 @@ def test_requests_run_side_by_side_up_to_the_bound(stub):
     assert max(most) == 3
 
 
-@pytest.mark.parametrize("ignored", ["lora_B", "down_proj.lora_B"])
+@pytest.mark.parametrize("ignored", [slow("lora_B"), "down_proj.lora_B"])
 def test_an_adapter_that_the_server_ignores_in_whole_or_part_stops_the_run(train, stub, ignored):
     stub.alter_adapter = lambda model: [w.zero_() for name, w in model.named_parameters() if ignored in name]
     with pytest.raises(MelrlError, match="The weights did not arrive"):
@@ -208,14 +209,14 @@ def program(folder, script):
     [
         ("echo no memory; exit 3", r"exited with status 3\.\n.*vllm.log:\n.*\nno memory"),
         ("echo 'ValueError: no room'; seq 99; exit 1", r"vllm.log:\nValueError: no room\n...\n80\n"),
-        ("sleep 60", "did not start"),
+        slow("sleep 60", "did not start"),
     ],
 )
 def test_a_server_that_does_not_start_is_reported_with_its_log(fit, tmp_path, script, cause):
     with pytest.raises(MelrlError, match=cause):
         fit(model__sampler__command=program(tmp_path, script), model__sampler__timeout=2)
     assert not [child for child in psutil.Process().children(recursive=True) if child.name() == "sleep"]
-    assert fit(trainer__max_steps=0).path == tmp_path / "run"
+    assert fit(trainer__max_steps=0, data__validation=[]).path == tmp_path / "run"
 
 
 def test_the_servers_workers_end_when_its_owner_is_killed(tmp_path):

@@ -1,18 +1,35 @@
+import functools
+import shutil
+from copy import deepcopy
+from pathlib import Path
+
 import lightning
 import pytest
 
 from melrl.config.cli import parse
 
 
-@pytest.fixture
-def parts(toy):
-    """`parts(*flags)` is the toy config's module and DataModule."""
+@pytest.fixture(autouse=True)
+def draws_no_curves(no_curves):
+    """Also for the runs that do not go through `fit`."""
 
-    def parts(*flags):
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    """A copy of the finished run, where `fit` resumes it."""
+    return Path(shutil.copytree(finished.path, tmp_path / "run"))
+
+
+@pytest.fixture(scope="session")
+def parts(toy):
+    """`parts(*flags)` is the toy config's module and DataModule, new at each call."""
+
+    @functools.cache
+    def parse_once(*flags):
         cli = parse("fit", [f"--config={toy}", *flags])
         return cli.model, cli.datamodule
 
-    return parts
+    return lambda *flags: deepcopy(parse_once(*flags))
 
 
 @pytest.fixture

@@ -11,10 +11,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import melrl
+from melrl.config.cli import to_arguments
 from melrl.policy import loading, sharding
 from melrl.policy.kinds.full import FullPolicy
 from melrl.runs import layout
-from tests.support import TOY_CHARACTERS, assert_same_run, last_checkpoint
+from tests.support import ONE_STEP, TOY_CHARACTERS, assert_same_run, last_checkpoint
 
 ALL = {"model.lora": None, "model.optimizer.learning_rate": 3e-4, "model.objective.base.kl_weight": 0.1}
 LAST = Path("run/checkpoints/step-000004.ckpt")
@@ -34,6 +35,7 @@ def weights_of(folder):
     return {name.removeprefix("trainable."): each for name, each in last_checkpoint(folder)["state_dict"].items()}
 
 
+@pytest.mark.slow
 def test_a_step_of_1e_6_moves_every_weight_while_the_products_run_in_bf16(fit, tiny_model):
     name = tiny_model(characters=TOY_CHARACTERS, dtype="bfloat16")
     run = fit(model__name=name, model__lora=None, model__dtype="bfloat16", model__optimizer__learning_rate=1e-6)
@@ -43,14 +45,15 @@ def test_a_step_of_1e_6_moves_every_weight_while_the_products_run_in_bf16(fit, t
 
 
 def test_the_bf16_weights_of_the_products_follow_the_optimisers(parts, stock):
-    model, data = parts("--model.lora=null", "--model.dtype=bfloat16")
-    stock(max_steps=2).fit(model, datamodule=data)
+    model, data = parts("--model.lora=null", "--model.dtype=bfloat16", "--model.objective=GRPO")
+    stock(max_steps=2, limit_val_batches=0).fit(model, datamodule=data)
     start = dict(AutoModelForCausalLM.from_pretrained(model.name).named_parameters())
     for name, used in model.policy.model.named_parameters():
         assert torch.equal(used, model.policy.parameters[name].bfloat16())
         assert not torch.equal(used.cpu(), start[name].bfloat16())
 
 
+@pytest.mark.slow
 def test_a_resume_and_a_branch_are_exact_and_keep_the_reference(fit, whole):
     assert whole.metrics()["train/kl"].loc[1] == 0 < whole.metrics()["train/kl"].loc[4]
     fit(trainer__max_steps=3, **ALL)
@@ -63,7 +66,7 @@ def test_a_resume_and_a_branch_are_exact_and_keep_the_reference(fit, whole):
 def test_the_reference_is_loaded_only_for_a_loss_that_needs_it(fit, monkeypatch, kl_weight, loads):
     seen, load = [], loading.load_stored
     monkeypatch.setattr(loading, "load_stored", lambda *arguments: seen.append(arguments) or load(*arguments))
-    fit(trainer__max_steps=2, **ALL | {"model.objective.base.kl_weight": kl_weight})
+    fit(**ONE_STEP | {"trainer__max_steps": 2}, model__lora=None, model__objective__kl_weight=kl_weight)
     assert len(seen) == loads
 
 
@@ -116,11 +119,11 @@ class RunsCode:
         (".metadata", lambda path: path.write_bytes(pickle.dumps(RunsCode()))),
     ],
 )
-def test_a_damaged_checkpoint_is_refused_and_the_folder_stays_as_it_was(fit, copied, name, damage):
+def test_a_damaged_checkpoint_is_refused_and_the_folder_stays_as_it_was(parts, copied, name, damage):
     damage(LAST / name)
     before = {path: path.read_bytes() for path in copied.rglob("*") if path.is_file()}
     with pytest.raises(melrl.MelrlError, match="truncated or damaged"):
-        fit(ckpt_path="last", trainer__max_steps=5, **ALL)
+        melrl.Trainer(5, default_root_dir="run").fit(*parts(*to_arguments((), ALL, None)), "last")
     assert {path: path.read_bytes() for path in copied.rglob("*") if path.is_file()} == before
     assert not Path("ran").exists()
 
@@ -137,7 +140,7 @@ def test_a_checkpoint_that_a_kill_left_aside_is_put_back(fit, copied, whole):
 def test_a_disk_that_cannot_hold_the_checkpoints_is_named_before_training(fit, monkeypatch, caplog, free, warns):
     usage = shutil.disk_usage(".")._replace(free=free)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    fit(trainer__max_steps=1, **ALL)
+    fit(**ONE_STEP, model__lora=None)
     assert ("Lower trainer.checkpoints.keep_last" in caplog.text) == warns
 
 
@@ -151,6 +154,7 @@ def test_the_export_is_a_plain_folder_that_answers_as_the_run_does(whole):
     assert tokenizer.decode(tokens, skip_special_tokens=True) == melrl.load(whole).ask("abab")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_the_stock_trainer_saves_resumes_and_rebuilds_all_weights(parts, stock, sharded):
     def train(steps, ckpt_path=None):
@@ -161,17 +165,16 @@ def test_the_stock_trainer_saves_resumes_and_rebuilds_all_weights(parts, stock, 
         trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
         return {name: sharding.whole(weight).detach().cpu() for name, weight in model.policy.parameters.items()}
 
-    try:
-        expected = train(2)
-        torch.testing.assert_close(train(2, "saved/step=1.ckpt"), expected, rtol=0, atol=0)
-    finally:
-        if sharded:
-            torch.distributed.destroy_process_group()
+    expected = train(2)
+    torch.testing.assert_close(train(2, "saved/step=1.ckpt"), expected, rtol=0, atol=0)
+    if sharded:
+        torch.distributed.destroy_process_group()
     policy = melrl.PolicyModule.load_from_checkpoint("saved/step=2.ckpt", "cpu").policy
     assert isinstance(policy, FullPolicy)
     torch.testing.assert_close(policy.parameters, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_validation_holds_no_fp32_weights_and_a_later_fit_goes_on_from_the_exact_ones(parts, stock, whole):
     model, data = parts("--model.lora=null", "--model.dtype=bfloat16", "--model.optimizer.learning_rate=1e-9")
     stock().validate(model, datamodule=data, ckpt_path=whole.path / LAST.relative_to("run"), verbose=False)
@@ -180,6 +183,7 @@ def test_validation_holds_no_fp32_weights_and_a_later_fit_goes_on_from_the_exact
     torch.testing.assert_close(model.policy.parameters, weights_of(whole.path), rtol=0, atol=1e-7, check_device=False)
 
 
+@pytest.mark.slow
 def test_a_gathered_copy_that_does_not_fit_points_to_vllm(fit, monkeypatch):
     def run_out(_):
         raise torch.OutOfMemoryError

@@ -11,13 +11,12 @@ import pytest
 
 import melrl
 from melrl import MelrlError
-from melrl.config.cli import parse
 from melrl.runs.fingerprints import UNKNOWN, conflict
 from melrl.training.checkpoints import saved_steps
 from melrl.training.fingerprints import of_code
-from tests.support import TOY_CHARACTERS
+from tests.support import SHORT, TOY_CHARACTERS
 
-SMALL = {"model__objective": "GRPO", "trainer__max_steps": 1, "data__evaluation__samples": 0}
+SMALL = SHORT | {"trainer__max_steps": 1}
 
 
 def methods(*runs):
@@ -74,11 +73,11 @@ def test_comments_counters_keys_and_another_python_make_no_difference(monkeypatc
 
 
 @pytest.fixture
-def train(toy):
+def train(parts):
     def train(reward, seed, objective="GRPO"):
-        cli = parse("fit", [f"--config={toy}", f"--model.objective={objective}", "--data.evaluation.samples=0"])
-        cli.datamodule.reward = melrl.FunctionReward(reward, require_finished=False)
-        return melrl.Trainer(1, seed=seed).fit(cli.model, cli.datamodule)
+        model, data = parts(f"--model.objective={objective}", "--data.evaluation.samples=0")
+        data.reward = melrl.FunctionReward(reward, require_finished=False)
+        return melrl.Trainer(1, seed=seed).fit(model, data)
 
     return train
 
@@ -95,6 +94,7 @@ def test_partial_rewards_are_one_grader_only_with_the_same_arguments(train):
     assert melrl.compare([low, high]).verdicts[0].startswith("No verdict")
 
 
+@pytest.mark.slow
 def test_graders_that_cannot_be_read_give_no_verdict(train):
     rewards = {
         "GRPO": partial(paying, score=0, lock=threading.Lock()),
@@ -116,6 +116,7 @@ def test_two_models_at_one_path_are_no_seeds_of_one_method(fit, tiny_model):
     assert len(methods(*runs)) == 2
 
 
+@pytest.mark.slow
 def test_two_adapters_at_one_path_are_no_seeds_of_one_method(fit, finished):
     runs = []
     for step in (2, 4):
@@ -125,6 +126,7 @@ def test_two_adapters_at_one_path_are_no_seeds_of_one_method(fit, finished):
     assert len(methods(*runs)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["copy.ckpt", "other/checkpoints/copy.ckpt"])
 def test_a_branch_from_a_copied_checkpoint_is_pooled_with_no_plain_run(fit, finished, place):
     other = fit("other", seed_everything=1)
@@ -132,6 +134,7 @@ def test_a_branch_from_a_copied_checkpoint_is_pooled_with_no_plain_run(fit, fini
     assert methods(other, fit(ckpt_path=place, seed_everything=2)) == {"MEL", "MEL (changed after step 2)"}
 
 
+@pytest.mark.slow
 def test_a_column_that_the_reward_reads_is_part_of_the_problems(fit):
     def write(name, tests):
         Path(f"{name}.jsonl").write_text(json.dumps({"question": name, "answer": "a", "tests": tests}))
@@ -148,6 +151,7 @@ def test_a_column_that_the_reward_reads_is_part_of_the_problems(fit):
     assert methods(fit(ckpt_path="last", **settings | {"trainer__max_steps": 2})) == {"GRPO (changed after step 1)"}
 
 
+@pytest.mark.slow
 def test_a_teacher_with_other_weights_is_refused_at_a_resume_and_is_another_method(fit, tiny_model):
     settings = SMALL | {"model__objective": "Distillation", "model__objective__teacher": "teacher"}
     shutil.copytree(tiny_model(characters=TOY_CHARACTERS, seed=1), "teacher")

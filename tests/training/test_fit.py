@@ -3,6 +3,7 @@ import functools
 import logging
 import re
 import threading
+from pathlib import Path
 
 import lightning
 import pytest
@@ -15,7 +16,18 @@ from melrl.engine.streams import step_indices
 from melrl.objectives import FreeAnalyst, Replay
 from melrl.sampling.builtin import LocalSampler
 from melrl.training.callbacks.metrics import PassAtK
-from tests.support import TOY_CHARACTERS, TOY_REPLAY, assert_same_run, last_adapter, last_checkpoint, toy_reward
+from tests.support import (
+    ONE_STEP,
+    SELF_TAUGHT,
+    SHORT,
+    TOY_CHARACTERS,
+    TOY_REPLAY,
+    assert_same_run,
+    last_adapter,
+    last_checkpoint,
+    slow,
+    toy_reward,
+)
 
 STEP_METRICS = """train/reward train/loss train/finished train/length train/entropy train/mixed_groups train/grad_norm
     train/logprob_gap train/right train/wrong train/no_answer train/timed_out mel/pairs mel/kept mel/retention
@@ -43,12 +55,30 @@ def test_a_run_folder_holds_what_the_docs_promise(finished):
 
 
 def test_rollouts_come_from_the_current_weights(fit):
-    assert fit(model__optimizer__learning_rate=0.05).metrics()["train/logprob_gap"].max() < 1e-4
+    metrics = fit(**ONE_STEP | {"trainer__max_steps": 3}, model__optimizer__learning_rate=0.05).metrics()
+    assert metrics["train/grad_norm"][1] > 0
+    assert metrics["train/logprob_gap"].max() < 1e-4
 
 
-def test_scores_equal_those_of_the_saved_completions(fit, toy):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"trainer__max_steps": 0},
+        {"trainer__max_steps": 0, "data__validation": []},
+        ONE_STEP | {"data__max_new_tokens": 1},
+        SHORT | {"model__objective": SELF_TAUGHT},
+    ],
+    ids=["no-step", "nothing-logged", "nothing-learnt", "greedy-only"],
+)
+def test_a_run_that_lacks_some_metrics_has_curves_too(fit, settings):
+    melrl.plot_run(fit(**settings), "curves")
+    assert Path("curves/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_scores_equal_those_of_the_saved_completions(toy):
     second = {"path": str(toy.parent / "problems.jsonl"), "limit": 1, "name": "other"}
-    run = fit(**{"data.validation+": second}, data__evaluation__samples=16, data__evaluation__pass_at=[2])
+    run = melrl.validate(toy, {"data.validation+": second, "data.evaluation": {"samples": 16, "pass_at": [2]}})
     rows, scores = run.validation(), run.metrics().iloc[-1]
     for name, of_benchmark in rows.groupby("benchmark"):
         greedy, sampled = (of_benchmark[of_benchmark["sample"].isna() == flag] for flag in (True, False))
@@ -62,11 +92,11 @@ def test_scores_equal_those_of_the_saved_completions(fit, toy):
     assert scores["val/average/avg@16"] == pytest.approx((scores["val/toy/avg@16"] + scores["val/other/avg@16"]) / 2)
 
 
-def test_benchmarks_are_generated_together_and_score_as_they_do_alone(fit, toy, finished, monkeypatch):
+def test_benchmarks_are_generated_together_and_score_as_they_do_alone(toy, finished, monkeypatch):
     calls, sample = [], LocalSampler.sample
     monkeypatch.setattr(LocalSampler, "sample", lambda *given: calls.append(len(given[1])) or sample(*given))
     second = {"path": str(toy.parent / "problems.jsonl"), "limit": 2, "name": "other"}
-    rows = fit(**{"data.validation+": second}, trainer__max_steps=1).validation(0)
+    rows = melrl.validate(toy, {"data.validation+": second}).validation(0)
     assert calls[:2] == [3 + 2, 4 * (3 + 2)]  # greedy, then sampled
     assert rows[rows["benchmark"] == "toy"].to_csv(index=False) == finished.validation(0).to_csv(index=False)
 
@@ -83,6 +113,7 @@ def test_each_epoch_holds_each_problem_once_in_a_new_order():
     assert order[:21] != order[21:]
 
 
+@pytest.mark.slow
 def test_python_and_the_command_line_give_the_same_run_and_config(finished, tiny_model, toy, tmp_path):
     problems = str(toy.parent / "problems.jsonl")
     objective = melrl.MEL(analyst=FreeAnalyst("{question}.{wrong}.{right}", 16), validator=Replay(TOY_REPLAY), pairs=4)
@@ -119,27 +150,30 @@ def test_python_and_the_command_line_give_the_same_run_and_config(finished, tiny
 
 
 def test_the_seed_changes_the_run(fit, finished):
-    assert not fit(seed_everything=1).records("rollouts").equals(finished.records("rollouts"))
+    first_step = finished.records("rollouts").query("step == 1")
+    assert list(fit(**ONE_STEP, seed_everything=1).records("rollouts")["text"]) != list(first_step["text"])
 
 
+@pytest.mark.slow
 def test_mel_at_weight_zero_trains_exactly_as_grpo(fit):
-    mel, grpo = fit("mel", model__objective__weight=0), fit("grpo", model__objective="GRPO")
+    mel = fit("mel", model__objective__weight=0, data__validation=[])
+    grpo = fit("grpo", model__objective="GRPO", data__validation=[])
     assert mel.metrics()["mel/kept"].sum() > 0
     weights, other = (last_adapter(run.path) for run in (mel, grpo))
     assert all(torch.equal(weights[name], other[name]) for name in weights)
 
 
 def test_a_run_ends_with_before_and_after_on_stdout_and_progress_on_stderr(fit, capsys):
-    run = fit()
+    run = fit(**SHORT, trainer__max_steps=2)
     out, err = capsys.readouterr()
-    assert [line.split("│")[2].strip() for line in out.splitlines() if "│ toy" in line] == ["0", "4"]
+    assert [line.split("│")[2].strip() for line in out.splitlines() if "│ toy" in line] == ["0", "2"]
     assert "finished" in out
     assert out.endswith(f"Run folder: {run.path}\n")
-    assert "step 4/4  reward" in err
+    assert "step 2/2  reward" in err
     assert "left" in err
 
 
-@pytest.mark.parametrize("source", ["base", "checkpoint", "adapter"])
+@pytest.mark.parametrize("source", [slow("base"), "checkpoint", slow("adapter")])
 def test_validate_scores_a_base_a_checkpoint_or_an_adapter(finished, tmp_path, source):
     before = (finished.path / "metrics.csv").read_text()
     overrides = {"trainer.default_root_dir": "scores"}
@@ -193,19 +227,22 @@ def test_a_reward_that_raises_stops_the_run_with_its_cause(tiny_model):
 
 def test_a_token_budget_ends_the_run_with_a_validation(fit, finished, capsys):
     budget = int(finished.metrics()["tokens/generated"][1]) + 1
-    assert fit(trainer__max_generated_tokens=budget, trainer__enable_progress_bar=True).validation_steps() == [0, 2]
+    settings = {"trainer__max_generated_tokens": budget, "data__evaluation__samples": 0}
+    assert fit(**settings, trainer__enable_progress_bar=True).validation_steps() == [0, 2]
     assert f"tokens {budget - 1:,}/{budget:,}" in capsys.readouterr().err
-    assert list(fit(trainer__max_generated_tokens=budget, ckpt_path="last").metrics().index) == [0, 1, 2]
+    assert list(fit(**settings, ckpt_path="last").metrics().index) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("limit", [{"trainer__max_generated_tokens": 1}, {"trainer__max_time": "00:00:00:01"}])
+@pytest.mark.parametrize("limit", [{"trainer__max_generated_tokens": 1}, slow({"trainer__max_time": "00:00:00:01"})])
 def test_the_time_left_ends_at_the_first_limit(fit, capsys, limit):
-    fit(trainer__max_steps=10**6, trainer__enable_progress_bar=True, **limit)
+    fit(**ONE_STEP | {"trainer__max_steps": 10**6}, trainer__enable_progress_bar=True, **limit)
     assert max(re.findall(r"s  (.+) left", capsys.readouterr().err)) in ("0:00:00", "0:00:01")
 
 
+@pytest.mark.slow
 def test_another_logger_is_a_config_change(fit, tmp_path):
-    fit(trainer__logger={"class_path": "CSVLogger", "init_args": {"save_dir": "other", "name": "", "version": ""}})
+    logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "other", "name": "", "version": ""}}
+    fit(**SHORT, trainer__logger=logger)
     rows = list(csv.DictReader((tmp_path / "other" / "metrics.csv").read_text().splitlines()))
     assert [row["step"] for row in rows if row["train/reward"]] == ["1", "2", "3", "4"]
     assert [row["step"] for row in rows if row["val/toy/pass@1"]] == ["0", "3", "4"]
@@ -218,14 +255,16 @@ class RowWatcher(lightning.Callback):
 
 
 def test_a_steps_row_is_on_disk_before_the_next_and_lightning_counts_rollout_batches(fit, caplog):
-    fit(trainer__callbacks=[{"class_path": "RowWatcher"}], model__optimizer__minibatches=3, model__optimizer__passes=2)
+    updates = {"model__optimizer__minibatches": 3, "model__optimizer__passes": 2}
+    fit(**SHORT, **updates, trainer__callbacks=[{"class_path": "RowWatcher"}])
     seen = [record.getMessage() for record in caplog.records if record.name == "watcher"]
     assert seen == ["0 0 True", "1 1 False", "2 2 False", "3 3 True"]
 
 
+@pytest.mark.slow
 def test_early_stopping_works(fit):
-    stop = {"monitor": "val/toy/avg@4", "mode": "max", "patience": 1, "min_delta": 1}
-    run = fit(trainer__callbacks=[{"class_path": "EarlyStopping", "init_args": stop}], trainer__max_steps=9)
+    stop = {"monitor": "val/toy/pass@1", "mode": "max", "patience": 1, "min_delta": 1}
+    run = fit(**SHORT, trainer__callbacks=[{"class_path": "EarlyStopping", "init_args": stop}], trainer__max_steps=9)
     assert last_checkpoint(run.path)["counters"]["step"] == run.metrics().index[-1] == 3
 
 

@@ -11,11 +11,7 @@ import yaml
 import melrl
 from melrl import MelrlError
 from melrl.training.checkpoints import saved_steps
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    return Path(shutil.copytree(finished.path, tmp_path / "run"))
+from tests.support import ONE_STEP, slow
 
 
 def contents(folder):
@@ -29,12 +25,12 @@ def methods(*runs):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"model__objective": "GRPO"}, "model.objective.class_path"),
+        slow({"model__objective": "GRPO"}, "model.objective.class_path"),
         ({"model__optimizer__learning_rate": 0.1}, "learning_rate: 0.003 -> 0.1"),
-        ({"seed_everything": 1}, "seed_everything"),
+        slow({"seed_everything": 1}, "seed_everything"),
         ({"data__train__limit": 4}, "problems.train.fingerprint"),
-        ({"data__evaluation__samples": 2}, "data.evaluation.samples"),
-        ({"data__group_size": 4, "trainer__max_steps": 9, "trainer__max_generated_tokens": 1}, "data.group_size"),
+        slow({"data__evaluation__samples": 2}, "data.evaluation.samples"),
+        slow({"data__group_size": 4, "trainer__max_steps": 9, "trainer__max_generated_tokens": 1}, "data.group_size"),
     ],
 )
 def test_a_finished_run_takes_no_settings_that_it_was_not_trained_with(fit, copy, settings, named):
@@ -44,9 +40,10 @@ def test_a_finished_run_takes_no_settings_that_it_was_not_trained_with(fit, copy
     assert contents(copy) == before
 
 
+@pytest.mark.slow
 def test_a_run_that_changed_midway_is_labelled_and_pooled_with_no_other(fit, copy):
-    fit(ckpt_path="last", trainer__max_steps=6, model__objective="GRPO")
-    whole = fit("whole", trainer__max_steps=6, model__objective="GRPO", seed_everything=1)
+    fit(ckpt_path="last", trainer__max_steps=5, model__objective="GRPO")
+    whole = fit("whole", trainer__max_steps=5, model__objective="GRPO", seed_everything=1)
     assert methods(copy, whole) == {"GRPO", "GRPO (changed after step 4)"}
 
 
@@ -55,9 +52,10 @@ def test_a_branch_with_other_settings_is_labelled_too(fit, finished):
     assert methods(finished, branch) == {"MEL", "GRPO (changed after step 2)"}
 
 
+@pytest.mark.slow
 def test_more_steps_and_other_budgets_are_no_change(fit, copy):
-    fit(ckpt_path="last", trainer__max_steps=6, model__compute__micro_batch_tokens=50)
-    assert methods(copy, fit("other", trainer__max_steps=6, seed_everything=1)) == {"MEL"}
+    fit(ckpt_path="last", trainer__max_steps=5, model__compute__micro_batch_tokens=50)
+    assert methods(copy, fit("other", trainer__max_steps=5, seed_everything=1)) == {"MEL"}
 
 
 def test_a_changed_validation_file_never_joins_the_old_curve(fit, copy, tmp_path):
@@ -68,6 +66,7 @@ def test_a_changed_validation_file_never_joins_the_old_curve(fit, copy, tmp_path
     assert contents(copy) == before
 
 
+@pytest.mark.slow
 def test_scores_from_before_a_change_of_validation_are_left_out(fit, copy):
     fit(ckpt_path="last", trainer__max_steps=7, data__evaluation__temperature=1.5)
     assert any("validated in another way up to step 4" in note for note in melrl.compare([copy]).notes)
@@ -81,6 +80,7 @@ def test_a_study_refuses_a_folder_of_other_settings(toy, finished, tmp_path):
     assert contents(tmp_path / "study") == before
 
 
+@pytest.mark.slow
 def test_validate_says_when_it_scores_the_untrained_model(finished, caplog):
     melrl.validate(finished.path / "config.yaml", ckpt_path="last")
     assert "untrained" not in caplog.text
@@ -90,12 +90,12 @@ def test_validate_says_when_it_scores_the_untrained_model(finished, caplog):
 
 @pytest.mark.parametrize("name", ["rollouts.jsonl", "experiences.jsonl", "metrics.csv", "run.json"])
 @pytest.mark.parametrize("damage", [b"\xff\x00 not a row", b"[1, 2]", b'{"step": "x"}', b"[" * 9000], ids=range(4))
-def test_a_damaged_file_stops_a_resume_before_it_changes_anything(fit, copy, name, damage):
+def test_a_damaged_file_stops_a_resume_before_it_changes_anything(parts, copy, name, damage):
     first, _, rest = (copy / name).read_bytes().partition(b"\n")
     (copy / name).write_bytes(b"\n".join([first, damage, rest]))
     before = contents(copy)
     with pytest.raises(MelrlError, match=f"{name}.* is damaged"):
-        fit(ckpt_path="last", trainer__max_steps=5)
+        melrl.Trainer(5, default_root_dir="run").fit(*parts(), ckpt_path="last")
     assert contents(copy) == before
 
 
@@ -105,7 +105,7 @@ def exiting_reward(problem, text):
 
 def test_a_reward_that_exits_is_a_failure(fit):
     with pytest.raises(MelrlError, match=r"raised SystemExit\(0\) \(.*test_history.py, line"):
-        fit(data__reward=exiting_reward)
+        fit(**ONE_STEP, data__reward=exiting_reward)
 
 
 def test_saving_all_rollouts_from_a_resume_on_is_no_change_of_method(fit, copy):
@@ -114,6 +114,7 @@ def test_saving_all_rollouts_from_a_resume_on_is_no_change_of_method(fit, copy):
     assert methods(copy) == {"MEL"}
 
 
+@pytest.mark.slow
 def test_a_run_from_before_a_setting_existed_counts_as_having_its_default(fit, copy):
     config, info = melrl.Run(copy).config, melrl.Run(copy).info
     data, evaluation = config["data"], info["evaluation"]

@@ -15,6 +15,7 @@ from melrl.config.cli import parse, to_arguments
 from melrl.engine.monitor import Interrupted
 from melrl.training import internals
 from melrl.training.describe import describe
+from tests.support import SHORT
 
 
 class Interrupting(lightning.Callback):
@@ -27,8 +28,8 @@ class Interrupting(lightning.Callback):
 def test_a_step_that_was_cut_short_does_not_move_the_later_validations(fit):
     Path("armed").touch()
     with pytest.raises(SystemExit):
-        fit(trainer__callbacks=[Interrupting()])
-    assert fit(trainer__callbacks=[Interrupting()], ckpt_path="last").validation_steps() == [0, 3, 4]
+        fit(**SHORT, trainer__callbacks=[Interrupting()])
+    assert fit(**SHORT, trainer__callbacks=[Interrupting()], ckpt_path="last").validation_steps() == [0, 3, 4]
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
@@ -66,12 +67,14 @@ def test_one_of_lightnings_objects_from_python_reaches_a_config_with_its_argumen
     assert all(json.dumps({name: value})[1:-1] in saved for name, value in describe(given).items())
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_config_and_a_resumed_run_continues_its_run(fit, tmp_path, monkeypatch):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    settings = {"trainer__logger": WandbLogger(project="mel"), "trainer__callbacks": [WandbWatcher()]}
+    settings = {"model__objective": "GRPO", "data__validation": []}
+    settings |= {"trainer__logger": WandbLogger(project="mel"), "trainer__callbacks": [WandbWatcher()]}
     fit(trainer__max_steps=1, **settings)
     run = fit(trainer__max_steps=2, ckpt_path="last", **settings)
     fit("other", trainer__max_steps=1, **settings)

@@ -12,9 +12,7 @@ from melrl import MelrlError
 from melrl.config.cli import parse
 from melrl.objectives import GRPO, Plan
 from melrl.training.checkpoints import find_checkpoint, saved_steps
-from tests.support import assert_same_run, fit_on_ranks, toy_reward
-
-SMALL = {"model__objective": "GRPO", "data__evaluation__samples": 0}
+from tests.support import ONE_STEP, SHORT, assert_same_run, fit_on_ranks, slow, toy_reward
 
 
 def by_the_clock(problem, text):
@@ -32,7 +30,7 @@ def scripted(fit):
             Path(f"{name}.jsonl").write_text(json.dumps({"question": "b.b", "answer": "a", "solved_at": at}))
         return fit(
             ckpt_path="last",
-            **SMALL,
+            **SHORT,
             data__reward=melrl.FunctionReward(by_the_clock, require_finished=False),
             data__validation=[f"{name}.jsonl" for name in solved_at],
             trainer__max_steps=steps,
@@ -43,7 +41,7 @@ def scripted(fit):
     return run
 
 
-@pytest.mark.parametrize(("best_by", "best"), [("one", 1), ("average", 3)])
+@pytest.mark.parametrize(("best_by", "best"), [slow("one", 1), ("average", 3)])
 def test_one_more_benchmark_deletes_no_best_checkpoint(scripted, best_by, best):
     scripted(2, best_by, one=[1])
     run = scripted(4, best_by, one=[1], two=[3])
@@ -51,24 +49,25 @@ def test_one_more_benchmark_deletes_no_best_checkpoint(scripted, best_by, best):
     assert find_checkpoint(run, "best") == saved_steps(run)[best]
 
 
+@pytest.mark.slow
 def test_with_one_benchmark_fewer_the_best_average_is_over_those_that_are_left(scripted):
     scripted(1, "average", one=[2], two=[0], three=[0], four=[])
     run = scripted(3, "average", one=[2], four=[])
     assert find_checkpoint(run, "best") == saved_steps(run)[2]
 
 
+@pytest.mark.slow
 def test_checkpoints_that_were_to_be_kept_outlive_a_resume_that_keeps_fewer(fit):
-    fit(**SMALL, trainer__max_steps=2, trainer__checkpoints={"every": 1, "keep_last": -1})
+    fit(**SHORT, trainer__max_steps=2, trainer__checkpoints={"every": 1, "keep_last": -1})
     for steps in (4, 5):
         run = fit(
-            ckpt_path="last", **SMALL, trainer__max_steps=steps, trainer__checkpoints={"every": 1, "keep_last": 1}
+            ckpt_path="last", **SHORT, trainer__max_steps=steps, trainer__checkpoints={"every": 1, "keep_last": 1}
         )
         assert list(saved_steps(run.path)) == [0, 1, 2, steps]
 
 
-def test_a_resume_leaves_the_users_files_alone(fit, finished):
-    run = Path(shutil.copytree(finished.path, "run"))
-    mine = [run / name for name in ("notes.jsonl", "validation/step-9.jsonl", "checkpoints/step-9.ckpt", ".x.partial")]
+def test_a_resume_leaves_the_users_files_alone(fit, copy):
+    mine = [copy / name for name in ("notes.jsonl", "validation/step-9.jsonl", "checkpoints/step-9.ckpt", ".x.partial")]
     for path in mine:
         path.write_text('{"step": 9}\n{"step": "late"}\n')
     fit(ckpt_path="last", trainer__max_steps=5)
@@ -84,17 +83,19 @@ def test_records_are_never_added_to_a_users_file(fit):
     Path("run").mkdir()
     Path("run/notes.jsonl").write_text('{"step": 9}\n')
     with pytest.raises(MelrlError, match=r"notes\.jsonl, and did not write that file"):
-        fit(model__objective=Noting())
+        fit(**ONE_STEP | {"model__objective": Noting()})
     assert Path("run/notes.jsonl").read_text() == '{"step": 9}\n'
 
 
+@pytest.mark.slow
 def test_records_that_format_2_did_not_list_are_rewound_once_the_run_writes_them_again(fit):
-    run = fit(model__objective=Noting(), trainer__max_steps=3)
+    settings = {"model__objective": Noting(), "data__validation": []}
+    run = fit(**settings, trainer__max_steps=3)
     saved_steps(run.path)[3].unlink()
     info = {key: value for key, value in run.info.items() if key != "records"} | {"format_version": 2}
     (run.path / "run.json").write_text(json.dumps(info))
     (run.path / "mine.jsonl").write_text('{"step": 9}\n')
-    assert list(fit(model__objective=Noting(), ckpt_path="last").records("notes")["step"]) == [1, 2, 3, 4]
+    assert list(fit(**settings, ckpt_path="last").records("notes")["step"]) == [1, 2, 3, 4]
     assert len(run.records("mine")) == 1
 
 
@@ -118,6 +119,7 @@ class Flaky(melrl.Reward):
         return 1 / 0 if is_down() else melrl.FunctionReward(toy_reward).grade(problems, completions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reward", ["flaky", "Flaky"])
 def test_a_rewards_exception_loses_no_whole_step(fit, finished, reward):
     Path("down").touch()
@@ -144,12 +146,12 @@ class Buggy(GRPO):
 
 def test_an_objectives_exception_keeps_its_traceback_and_loses_no_whole_step(fit):
     with pytest.raises(ZeroDivisionError):
-        fit(model__objective=Buggy())
+        fit(model__objective=Buggy(), data__validation=[])
     assert max(saved_steps(Path("run"))) == 1
 
 
 def test_the_untrained_model_is_not_handed_over_as_a_killed_runs_last(fit):
-    run = fit(**SMALL, trainer__max_steps=1)
+    run = fit(**ONE_STEP)
     saved_steps(run.path)[1].unlink()
     with pytest.raises(MelrlError, match="trained 1 steps, and its last checkpoint is of step 0"):
         melrl.export(run, "adapter")
@@ -158,7 +160,7 @@ def test_the_untrained_model_is_not_handed_over_as_a_killed_runs_last(fit):
 
 
 @pytest.mark.parametrize(
-    "limit", [{"trainer__max_steps": 2}, {"trainer__max_steps": 9, "trainer__max_generated_tokens": 5}]
+    "limit", [{"trainer__max_steps": 2}, slow({"trainer__max_steps": 9, "trainer__max_generated_tokens": 5})]
 )
 def test_a_branch_that_would_train_nothing_is_refused(fit, finished, limit):
     with pytest.raises(MelrlError, match=r"is at step 4.*would train nothing"):
@@ -166,6 +168,7 @@ def test_a_branch_that_would_train_nothing_is_refused(fit, finished, limit):
     assert not Path("run/run.json").exists()
 
 
+@pytest.mark.slow
 def test_a_tilde_is_the_home_folder(toy, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     shutil.copytree(parse("fit", [f"--config={toy}"]).model.name, "home/model")

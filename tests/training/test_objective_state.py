@@ -8,9 +8,8 @@ import pytest
 
 import melrl
 from melrl import MelrlError
-from melrl.config.cli import parse
 from melrl.objectives import GRPO, Plan
-from tests.support import SELF_TAUGHT, TOY_CHARACTERS, assert_same_run, last_checkpoint
+from tests.support import ONE_STEP, SELF_TAUGHT, TOY_CHARACTERS, assert_same_run, last_checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +17,7 @@ def examples(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "docs" / "examples")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -43,7 +43,7 @@ def test_a_resume_is_exact(fit, tiny_model, caplog, settings):
 
 
 def test_the_average_trails_the_policy(fit):
-    fit(model__objective=SELF_TAUGHT, trainer__max_steps=1)
+    fit(**ONE_STEP | {"model__objective": SELF_TAUGHT})
     saved = last_checkpoint(Path("run"))
     name, average = next((name, each) for name, each in saved["averages"]["0.05"].items() if "lora_B" in name)
     assert average.any()
@@ -75,16 +75,17 @@ class SavedCounting(Counting):
 
 def test_an_abandoned_step_leaves_no_trace_in_the_state(fit):
     with pytest.raises(SystemExit):
-        fit(model__objective=SavedCounting(stop_at=2))
+        fit(model__objective=SavedCounting(stop_at=2), data__validation=[])
     saved = last_checkpoint(Path("run"))
     assert saved["counters"]["step"] == saved["objective"]["state"]["steps"] == 1
 
 
-def test_a_second_fit_starts_from_the_first_state(toy):
-    cli = parse("fit", [f"--config={toy}", f"--model.objective={__name__}.SavedCounting", "--trainer.max_steps=2"])
+def test_a_second_fit_starts_from_the_first_state(parts):
+    model, data = parts(f"--model.objective={__name__}.SavedCounting", "--data.validation=[]")
+    trainer = melrl.Trainer(2)
     for _ in range(2):
-        cli.trainer.fit(cli.model, cli.datamodule)
-        assert cli.model.objective.steps == 2
+        trainer.fit(model, data)
+        assert model.objective.steps == 2
 
 
 class Forgetful(Counting):
@@ -95,10 +96,11 @@ class Forgetful(Counting):
 
 def test_plain_attributes_are_saved_with_no_state_dict_and_others_are_reported_once(fit, caplog):
     with pytest.raises(SystemExit):
-        fit(model__objective=Forgetful(stop_at=3))
+        fit(model__objective=Forgetful(stop_at=3), data__validation=[])
     assert caplog.text.count("Forgetful changed its last, which a resume would lose") == 1
     assert last_checkpoint(Path("run"))["objective"]["attributes"] == [{"steps": 2, "seen": [1, 2]}]
-    assert list(fit(model__objective=Forgetful(), ckpt_path="last").metrics()["seen"][1:]) == [1, 3, 6, 10]
+    resumed = fit(model__objective=Forgetful(), data__validation=[], ckpt_path="last")
+    assert list(resumed.metrics()["seen"].loc[1:]) == [1, 3, 6, 10]
 
 
 def test_state_that_no_checkpoint_can_hold_is_refused_before_training(fit, monkeypatch):
@@ -108,6 +110,6 @@ def test_state_that_no_checkpoint_can_hold_is_refused_before_training(fit, monke
 
 
 def test_the_clip_fraction_counts_the_tokens_that_lose_their_gradient(fit):
-    settings = {"model__objective": "GRPO", "trainer__max_steps": 1, "model__optimizer__learning_rate": 0.1}
+    settings = ONE_STEP | {"model__optimizer__learning_rate": 0.1}
     assert fit("one", **settings).metrics()["train/clip_fraction"][1] == 0
     assert 0 < fit("two", model__optimizer__passes=2, **settings).metrics()["train/clip_fraction"][1] <= 0.5

@@ -9,14 +9,10 @@ import torch
 import melrl
 from melrl import MelrlError
 from melrl.training.checkpoints import saved_steps
-from tests.support import TOY_CHARACTERS, assert_same_run, last_checkpoint, toy_reward
+from tests.support import ONE_STEP, TOY_CHARACTERS, assert_same_run, last_checkpoint, toy_reward
 
 
-@pytest.fixture
-def copy(finished, tmp_path):
-    return Path(shutil.copytree(finished.path, tmp_path / "run"))
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -52,10 +48,11 @@ def signalling_reward(problem, text):
     return toy_reward(problem, text)
 
 
+@pytest.mark.slow
 def test_a_signal_during_validation_saves_the_step_and_the_resume_validates_it(fit, tmp_path):
     (tmp_path / "held.jsonl").write_text('{"question": "b", "answer": "a", "held_out": true}')
     reward = {"class_path": "FunctionReward", "init_args": {"function": signalling_reward, "require_finished": False}}
-    settings = {"data__reward": reward, "data__validation": ["held.jsonl"]}
+    settings = {"model__objective": "GRPO", "data__reward": reward, "data__validation": ["held.jsonl"]}
     handler = signal.getsignal(signal.SIGTERM)
     Path("armed").touch()
     with pytest.raises(SystemExit, match="143"):
@@ -65,6 +62,7 @@ def test_a_signal_during_validation_saves_the_step_and_the_resume_validates_it(f
     assert_same_run(fit(ckpt_path="last", **settings).path, fit("whole", **settings).path)
 
 
+@pytest.mark.slow
 def test_last_starts_a_run_that_has_no_checkpoint_and_leaves_a_finished_one(fit, finished, caplog):
     for _ in range(2):
         assert_same_run(fit(ckpt_path="last").path, finished.path)
@@ -78,6 +76,7 @@ def test_a_checkpoint_holds_no_base_weights_and_needs_no_pickle(finished):
     assert len(checkpoint["optimizer_states"][0]["state"]) == len(checkpoint["state_dict"])
 
 
+@pytest.mark.slow
 def test_the_last_n_and_the_best_are_kept(fit):
     run = fit(
         trainer__checkpoints={"every": 1, "keep_last": 2, "best_by": "val/toy/avg@4"},
@@ -91,7 +90,10 @@ def test_the_last_n_and_the_best_are_kept(fit):
     assert melrl.validate(run.path / "config.yaml", ckpt_path="best").validation().equals(run.validation(best))
 
 
-def test_a_new_run_never_overwrites_an_old_one(fit, copy, finished):
+def test_a_new_run_never_overwrites_an_old_one(parts, copy, finished):
+    def fit(ckpt_path=None):
+        melrl.Trainer(4, default_root_dir="run").fit(*parts(), ckpt_path)
+
     with pytest.raises(MelrlError, match="already holds a run"):
         fit()
     with pytest.raises(MelrlError, match="would overwrite"):
@@ -104,12 +106,13 @@ def test_a_new_run_never_overwrites_an_old_one(fit, copy, finished):
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.csv", "rollouts.jsonl", "curves"])
-def test_a_users_own_file_in_the_folder_is_not_overwritten(fit, tmp_path, name):
+def test_a_users_own_file_in_the_folder_is_not_overwritten(parts, tmp_path, name):
     (tmp_path / name).write_text('{"step": 7}\n')
     with pytest.raises(MelrlError, match=f"already has a {name}"):
-        fit(".")
+        melrl.Trainer(default_root_dir=".").fit(*parts())
 
 
+@pytest.mark.slow
 def test_a_branch_that_dies_in_its_first_validation_resumes_as_a_branch(fit, finished):
     with pytest.raises(MelrlError, match="reward function"):
         fit(ckpt_path=saved_steps(finished.path)[2], data__reward="operator.truediv")
@@ -122,6 +125,7 @@ def test_an_earlier_checkpoint_branches_into_a_new_folder(fit, finished):
     assert branch.validation().equals(finished.validation())
 
 
+@pytest.mark.slow
 def test_a_start_that_fails_leaves_the_folder_free(fit, finished):
     with pytest.raises(MelrlError, match="Cannot load"):
         fit(model__name="./no/such/model")
@@ -129,7 +133,7 @@ def test_a_start_that_fails_leaves_the_folder_free(fit, finished):
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "newer"])
-def test_a_bad_checkpoint_is_refused_with_the_cause(fit, copy, damage):
+def test_a_bad_checkpoint_is_refused_with_the_cause(parts, copy, damage):
     path = saved_steps(copy)[4]
     data = path.read_bytes()
     if damage == "newer":
@@ -137,9 +141,10 @@ def test_a_bad_checkpoint_is_refused_with_the_cause(fit, copy, damage):
     else:
         path.write_bytes(data[:-100] if damage == "truncated" else data[:30000] + bytes(2000) + data[32000:])
     with pytest.raises(MelrlError, match="format 4" if damage == "newer" else "truncated or damaged"):
-        fit(ckpt_path="last")
+        melrl.Trainer(4, default_root_dir="run").fit(*parts(), "last")
 
 
+@pytest.mark.filterwarnings("ignore:The PEFT config's `base_model_name_or_path` was renamed")  # before the refusal
 def test_another_base_or_adapter_shape_is_refused_and_changes_nothing(fit, copy, finished, tiny_model):
     with pytest.raises(MelrlError, match="has other weights"):
         fit(ckpt_path="last", model__name=tiny_model(characters=TOY_CHARACTERS, seed=1))
@@ -163,10 +168,12 @@ def test_an_automatic_dtype_is_reused_on_other_hardware(fit, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     for steps, native in ((1, True), (2, False)):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda native=native: {"avx512_bf16": native})
-        run = fit(ckpt_path="last", model__dtype="auto", trainer__max_steps=steps, trainer__accelerator="cpu")
+        settings = ONE_STEP | {"trainer__max_steps": steps, "trainer__accelerator": "cpu"}
+        run = fit(ckpt_path="last", model__dtype="auto", **settings)
         assert run.info["model"]["dtype"] == "bfloat16"
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(fit, finished, monkeypatch):
     write = Path.write_bytes
 

@@ -72,6 +72,7 @@ def test_turns_keep_to_the_shares_and_can_start_anywhere():
             assert [turn for of, turn in order if of == source] == list(range(counts[source]))
 
 
+@pytest.mark.slow
 def test_each_source_of_a_mixture_has_its_own_prompt_reward_and_metrics_and_a_resume_is_exact(
     fit, mixture, sampled, tmp_path
 ):
@@ -124,7 +125,7 @@ def test_sdpo_teaches_a_verbatim_problem_among_its_other_turns(toy, chats):
             plans.extend(sample for samples in plan.terms[0].samples for sample in samples)
             return plan
 
-    cli = parse("fit", to_arguments(toy, {"data.train": chats, "data.validation": []}, None))
+    cli = parse("fit", to_arguments(toy, {"data.train": chats, "data.validation": [], "trainer.max_steps": 2}, None))
     cli.model.objective = Watched(**SELF_TAUGHT["init_args"])
     cli.trainer.fit(cli.model, cli.datamodule)
     assert plans

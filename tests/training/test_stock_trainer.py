@@ -19,7 +19,9 @@ from lightning.pytorch.profilers import SimpleProfiler
 
 import melrl
 from melrl import MelrlError
-from tests.support import last_adapter
+from tests.support import last_adapter, slow
+
+GRPO = "--model.objective=GRPO"  # where the objective is beside the point, since it takes half of MEL's time
 
 
 def logged(trainer, name):
@@ -43,9 +45,9 @@ def test_it_trains_and_logs_as_melrls_does(stock, parts, finished):
     assert "group_size: 6" in Path(trainer.logger.log_dir, "hparams.yaml").read_text()
 
 
-@pytest.mark.parametrize("bar", [RichProgressBar, TQDMProgressBar])
+@pytest.mark.parametrize("bar", [slow(RichProgressBar), TQDMProgressBar])
 def test_its_defaults_validate_both_ends_and_save_the_last_step(parts, tmp_path, bar):
-    model, data = parts()
+    model, data = parts(GRPO)
     trainer = lightning.Trainer(max_steps=2, devices=1, callbacks=[bar()])
     trainer.fit(model, data)
     assert "val/toy/pass@1" in trainer.callback_metrics
@@ -53,20 +55,21 @@ def test_its_defaults_validate_both_ends_and_save_the_last_step(parts, tmp_path,
     assert torch.load(saved, weights_only=True)["counters"]["validated_step"] == 2
 
 
+@pytest.mark.slow
 def test_log_every_n_steps_thins_the_log_and_does_not_drift_after_a_resume(stock, parts):
     flags = {"val_check_interval": 2, "log_every_n_steps": 3}
     first = stock(max_steps=2, **flags)
-    first.fit(*parts())
+    first.fit(*parts(GRPO))
     first.save_checkpoint("two.ckpt", weights_only=False)
     second = stock(max_steps=7, logger=CSVLogger("logs"), **flags)
-    second.fit(*parts(), ckpt_path="two.ckpt")
+    second.fit(*parts(GRPO), ckpt_path="two.ckpt")
     assert list(logged(second, "train/reward")) == [3, 6, 7]
     assert list(logged(second, "val/toy/pass@1")) == [4, 6, 7]
 
 
 def test_a_resume_with_another_seed_says_so(stock, parts, finished, caplog):
-    model, data = parts("--seed_everything=3")
-    stock(max_steps=4).fit(model, data, ckpt_path=finished.path / "checkpoints/step-000004.ckpt")
+    lightning.seed_everything(3)
+    stock(max_steps=4).fit(*parts(), ckpt_path=finished.path / "checkpoints/step-000004.ckpt")
     assert "trained with seed_everything(0), and the seed is 3" in caplog.text
 
 
@@ -77,11 +80,12 @@ def test_fast_dev_run_takes_one_step_and_a_few_problems_and_keeps_nothing(parts,
 
     for kind in (lightning.Trainer, melrl.Trainer):
         trainer = kind(fast_dev_run=True, devices=1, callbacks=[sizes := Sizes()])
-        trainer.fit(*parts("--data.problems_per_step=2"))
+        trainer.fit(*parts(GRPO, "--data.problems_per_step=2"))
         assert (trainer.global_step, sizes.problems) == (1, 2)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_checkpoint_saved_before_its_validation_resumes_exactly_and_is_scored(stock, parts, finished):
     saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=3)
     stock(max_steps=3, val_check_interval=3, callbacks=[saver], enable_checkpointing=True).fit(*parts())
@@ -92,6 +96,7 @@ def test_a_checkpoint_saved_before_its_validation_resumes_exactly_and_is_scored(
     assert logged(trainer, "val/toy/avg@4") == pytest.approx(finished.metrics()["val/toy/avg@4"].loc[3:].to_dict())
 
 
+@pytest.mark.slow
 def test_model_checkpoint_keeps_the_best_validation(stock, parts):
     saver = ModelCheckpoint("saved", monitor="val/toy/avg@4", mode="max")
     flags = {"callbacks": [saver], "enable_checkpointing": True, "logger": CSVLogger("logs")}
@@ -106,12 +111,12 @@ def test_model_checkpoint_keeps_the_best_validation(stock, parts):
 
 @pytest.mark.parametrize(
     ("monitor", "flags", "steps"),
-    [("val/toy/avg@4", {}, 2), ("train/reward", {}, 3), ("val/toy/avg@4", {"min_steps": 4}, 4)],
+    [("val/toy/avg@4", {}, 2), slow("train/reward", {}, 3), slow("val/toy/avg@4", {"min_steps": 4}, 4)],
 )
 def test_early_stopping_acts_on_each_validation(stock, parts, monitor, flags, steps):
     stopper = EarlyStopping(monitor, mode="max", min_delta=1, patience=2)
     trainer = stock(max_steps=9, val_check_interval=1, callbacks=[stopper], **flags)
-    trainer.fit(*parts())
+    trainer.fit(*parts(GRPO))
     assert trainer.global_step == steps
 
 
@@ -119,11 +124,12 @@ def test_the_rate_monitor_and_the_profiler_report(stock, parts):
     profiler = SimpleProfiler()
     flags = {"logger": CSVLogger("logs"), "log_every_n_steps": 1, "profiler": profiler}
     trainer = stock(max_steps=3, callbacks=[LearningRateMonitor()], **flags)
-    trainer.fit(*parts())
+    trainer.fit(*parts(GRPO))
     assert list(logged(trainer, "lr-AdamW").values()) == [0.0015, 0.003, 0.003]
     assert all(part in profiler.summary() for part in ("training_step", "validation_step", "optimizer_step"))
 
 
+@pytest.mark.slow
 def test_a_module_goes_on_from_its_weights_after_a_validation_in_inference_mode(stock, parts, finished):
     model, data = parts()
     (scores,) = stock().validate(model, data, verbose=False)

@@ -19,7 +19,7 @@ import melrl
 from melrl import MelrlError
 from melrl.cli import main
 from melrl.training.checkpoints import saved_steps
-from tests.support import assert_same_run, last_adapter, last_checkpoint
+from tests.support import ONE_STEP, SHORT, assert_same_run, last_adapter, last_checkpoint, slow
 
 
 class Halving(melrl.PolicyModule):
@@ -36,6 +36,7 @@ class Halving(melrl.PolicyModule):
 HALVING = f"{__name__}.Halving"
 
 
+@pytest.mark.slow
 def test_a_subclasss_optimisers_and_scheduler_are_used_logged_saved_and_resumed(fit, toy, caplog):
     settings = {"model": HALVING, "model__momentum": 0.5, "model__optimizer__minibatches": 2}
     settings["trainer__callbacks"] = [LearningRateMonitor()]
@@ -68,8 +69,9 @@ class Habits(melrl.PolicyModule):
         Path(self.trainer.log_dir, "note.txt").touch()
 
 
+@pytest.mark.slow
 def test_a_subclasss_setup_has_the_adapter_also_at_a_resume_and_other_habits_work(fit):
-    settings = {"model": f"{__name__}.Habits"}
+    settings = {"model": f"{__name__}.Habits"} | SHORT
     fit(trainer__max_steps=3, **settings)
     run = fit(ckpt_path="last", **settings)
     assert_same_run(run.path, fit("whole", **settings).path)
@@ -80,14 +82,16 @@ def test_a_subclasss_setup_has_the_adapter_also_at_a_resume_and_other_habits_wor
 
 
 def test_a_step_with_nothing_to_learn_has_nothing_to_clip(fit):
-    run = fit(model=f"{__name__}.Habits", data__max_new_tokens=1, trainer__max_steps=1)
+    run = fit(model=f"{__name__}.Habits", data__max_new_tokens=1, **ONE_STEP)
     assert run.metrics().loc[1, "train/grad_norm"] == 0
 
 
 def test_a_new_rate_that_a_subclasss_restored_optimiser_would_override_is_refused(fit):
-    fit(model=HALVING, trainer__max_steps=1)
+    fit(model=HALVING, **ONE_STEP)
     with pytest.raises(MelrlError, match=r"no effect. Keep 0.003"):
-        fit(model=HALVING, ckpt_path="last", model__optimizer__learning_rate=0.5, trainer__max_steps=2)
+        fit(
+            model=HALVING, ckpt_path="last", model__optimizer__learning_rate=0.5, **ONE_STEP | {"trainer__max_steps": 2}
+        )
     assert melrl.Run("run").config["model"]["init_args"]["optimizer"]["learning_rate"] == 0.003
 
 
@@ -123,13 +127,13 @@ def test_an_argument_that_the_config_cannot_hold_is_named(parts, caplog):
 @pytest.mark.parametrize(
     ("schedule", "shares"),
     [
-        ("constant", [1, 1, 1]),
-        ("linear", [0.75, 0.5, 0.25]),
+        slow("constant", [1, 1, 1]),
+        slow("linear", [0.75, 0.5, 0.25]),
         ("cosine", [(1 + math.sqrt(0.5)) / 2, 0.5, (1 - math.sqrt(0.5)) / 2]),
     ],
 )
 def test_a_schedule_follows_the_warm_up_also_in_a_branch(fit, schedule, shares):
-    settings = {"model__optimizer__schedule": schedule, "trainer__max_steps": 5, "data__validation": []}
+    settings = ONE_STEP | {"model__optimizer__schedule": schedule, "trainer__max_steps": 5}
     run = fit(**settings)
     assert list(run.metrics()["train/learning_rate"] / 0.003) == pytest.approx([0.5, 1, *shares])
     branch = fit("branch", saved_steps(run.path)[4], **settings)
@@ -148,8 +152,9 @@ class OnPlateau(melrl.PolicyModule):
         return [optimizer], [ReduceLROnPlateau(optimizer, "val/toy/avg@4", **never_better)]
 
 
+@pytest.mark.slow
 def test_a_plateau_scheduler_follows_the_validations(fit):
-    run = fit(model=f"{__name__}.OnPlateau", trainer__val_check_interval=2)
+    run = fit(model=f"{__name__}.OnPlateau", model__objective="GRPO", trainer__val_check_interval=2)
     assert list(run.metrics()["train/learning_rate"].dropna()) == [0.01, 0.01, 0.005, 0.005]
 
 
@@ -211,7 +216,7 @@ class Sometimes(melrl.GRPO):
 
 
 def test_a_metric_is_not_repeated_at_later_steps_and_the_folder_gets_every_step(fit):
-    run = fit(model__objective=f"{__name__}.Sometimes", trainer__log_every_n_steps=3)
+    run = fit(model__objective=f"{__name__}.Sometimes", data__validation=[], trainer__log_every_n_steps=3)
     assert run.metrics()["once"].dropna().to_dict() == {2: 1}
     assert list(run.metrics()["time/step"].dropna().index) == [1, 2, 3, 4]
     assert run.config["trainer"]["log_every_n_steps"] == 3
@@ -231,8 +236,9 @@ class Counting(lightning.Callback):
         self.steps = state["steps"]
 
 
+@pytest.mark.slow
 def test_a_callbacks_state_survives_a_resume_and_max_time_starts_anew(fit):
-    settings = {"trainer__callbacks": [Counting()], "trainer__max_time": "00:00:10:00"}
+    settings = SHORT | {"trainer__callbacks": [Counting()], "trainer__max_time": "00:00:10:00"}
     fit(trainer__max_steps=2, **settings)
     run = fit(ckpt_path="last", **settings)
     assert list(run.metrics()["counted"].dropna()) == [1, 2, 3, 4]
@@ -245,7 +251,7 @@ class Unplain(lightning.Callback):
 
 
 def test_a_state_that_weights_only_would_refuse_is_named_and_left_out(fit, caplog):
-    assert last_checkpoint(fit(trainer__callbacks=[Unplain()], trainer__max_steps=1).path)["callbacks"] == {}
+    assert last_checkpoint(fit(trainer__callbacks=[Unplain()], **ONE_STEP).path)["callbacks"] == {}
     assert "The state of Unplain is not saved" in caplog.text
 
 
@@ -255,6 +261,7 @@ class WithHyperparameters(melrl.PolicyModule):
         self.save_hyperparameters()
 
 
+@pytest.mark.slow
 def test_load_from_checkpoint_rebuilds_the_module_with_its_objective(parts, finished, stock):
     (model, data), path = parts(), saved_steps(finished.path)[4]
     loaded = melrl.PolicyModule.load_from_checkpoint(path)
@@ -294,20 +301,22 @@ class Unloading(melrl.PolicyModule):
         pass
 
 
+@pytest.mark.slow
 def test_an_override_that_forgets_the_step_is_refused_and_loses_nothing(fit):
-    run = fit(model=f"{__name__}.Unloading")
+    settings = {"model": f"{__name__}.Unloading", "model__objective": "GRPO", "data__validation": []}
+    run = fit(**settings)
     with pytest.raises(MelrlError, match=r"super\(\).on_load_checkpoint"):
-        fit(model=f"{__name__}.Unloading", ckpt_path="last")
+        fit(**settings, ckpt_path="last")
     assert list(saved_steps(run.path)) == [2, 4]
 
 
+@pytest.mark.slow
 def test_a_run_with_a_tensorboard_logger_from_python_resumes_from_its_config(parts):
-    melrl.Trainer(1, default_root_dir="run", logger=TensorBoardLogger("board", version="v")).fit(*parts())
+    trainer = melrl.Trainer(1, default_root_dir="run", logger=TensorBoardLogger("board", version="v"))
+    trainer.fit(*parts("--model.objective=GRPO"))
     run = melrl.fit("run/config.yaml", {"trainer.max_steps": 2}, "last")
-    assert [event.step for event in EventAccumulator("board/lightning_logs/v").Reload().Scalars("train/reward")] == [
-        1,
-        2,
-    ]
+    rewards = EventAccumulator("board/lightning_logs/v").Reload().Scalars("train/reward")
+    assert [event.step for event in rewards] == [1, 2]
     assert yaml.safe_load(Path("board/lightning_logs/v/hparams.yaml").read_text())["data"] == run.config["data"]
 
 

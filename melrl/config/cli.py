@@ -8,11 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from jsonargparse import SUPPRESS
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 
-from melrl.config import actions, values
+from melrl.config import values
+from melrl.config.arguments import SECTIONS, Arguments, Flag
+from melrl.config.merging import ApplyOverrides
 from melrl.config.packaged import packaged_configs
 from melrl.config.parser import Parser
 from melrl.credentials import holds_hidden
@@ -68,7 +69,7 @@ def to_arguments(config: Configs, overrides: Mapping[str, Any] | None, ckpt_path
 
 
 def as_typed(value: Any) -> str:
-    """As on the command line."""
+    """A value as it would be typed on the command line."""
     plain = value if isinstance(value, str) else describe(value, reveal=True)
     return plain if isinstance(plain, str) else json.dumps(plain)
 
@@ -92,10 +93,9 @@ def parse(command: str, arguments: Sequence[str]) -> "CommandLine":
 
 class CommandLine(LightningCLI):
     def __init__(self, command: str, arguments: Sequence[str]) -> None:
-        actions.check_flags(arguments)
-        self._command, arguments = command, actions.renamed(arguments)
-        files, self._classes = actions.FirstLook.at(arguments)
-        self.run_folder = next(filter(is_run, (file.parent for file in reversed(files))), None)
+        self._command, self._arguments = command, Arguments(arguments)
+        self._classes = self._arguments.classes()
+        self.run_folder = next(filter(is_run, (file.parent for file in reversed(self._arguments.files))), None)
         super().__init__(
             self._classes["model"],
             self._classes["data"],
@@ -116,9 +116,9 @@ class CommandLine(LightningCLI):
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         parser = Parser(**kwargs, parser_mode=values.MODE)
-        parser.add_argument(*actions.CONFIG_FLAGS, action=actions.Config, help="A packaged config's name, or a path.")
-        parser.add_argument(*actions.RENAMED_FLAGS, action=actions.Merge, default=SUPPRESS, help=SUPPRESS)
-        parser.add_argument(actions.SPELL_OUT_FLAG, action=actions.SpellOut, default=SUPPRESS, help=SUPPRESS)
+        self._apply_overrides = parser.add_argument(
+            "-c", "--config", action=ApplyOverrides, help="A packaged config's name, or a path."
+        )
         return parser
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -128,19 +128,16 @@ class CommandLine(LightningCLI):
             help="last: resume the run folder, or start it if it has no checkpoint yet. Also best, or a path.",
         )
         for section, kind in self._classes.items():
-            if kind is not actions.SECTIONS[section]:  # for --print_config
+            if kind is not SECTIONS[section]:  # for --print_config
                 parser.add_argument(f"--{section}.class_path", default=describe(kind), help="The chosen subclass.")
             parser.add_class_arguments(kind, section, fail_untyped=False)
         parser.add_class_arguments(Trainer, "trainer", skip={"seed"})
-        groups = [actions.OURS + key for key in parser.groups or () if key not in self._classes]
-        parser.add_argument(*groups, action=actions.Merge, default=SUPPRESS, help=SUPPRESS)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         given = parser.get_defaults()  # a subclass may have a default of its own, or no such argument
-        defaults = [f"--{key}={spec}" for key, spec in _DEFAULT_CLASSES.items() if given.get(key, ...) is None]
-        self.config = config = parser.parse_args(
-            [*actions.renamed(defaults), *actions.with_our_flags(args, parser.groups or ())]
-        )
+        defaults = [Flag(f"--{key}", spec) for key, spec in _DEFAULT_CLASSES.items() if given.get(key, ...) is None]
+        self._apply_overrides.overrides = [*defaults, *self._arguments.overrides]
+        self.config = config = parser.parse_args(["--config=all", *self._arguments.print_config])
         require(0 <= config.seed_everything < 2**32, "seed_everything must be from 0 to 4294967295.")
         require(config.get("model.objective", ...) is not None, "model.objective cannot be null.")
         for section in self._classes:
@@ -174,7 +171,7 @@ class CommandLine(LightningCLI):
 
 
 def _how_to_give_secrets(config: Mapping[str, Any]) -> str:
-    """No flag reaches into a list."""
+    """Advice that names a flag for each hidden secret, or a config for one in a list, which no flag reaches."""
     lacking = {key: value for key, value in flatten(config).items() if holds_hidden(value)}
     flags = [
         f"a --config that sets {key}" if isinstance(value, list) else f"--{key}=..." for key, value in lacking.items()

@@ -1,5 +1,6 @@
 """Finding a config by its packaged name or its path."""
 
+import os
 from pathlib import Path
 
 from melrl.errors import require
@@ -13,8 +14,8 @@ def packaged_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
 
 
-def find_config(name: str) -> Path:
-    if (path := Path(name).expanduser()).exists() and not path.is_dir():
+def find_config(name: str, folder: Path = Path()) -> Path:
+    if (path := folder / os.path.expanduser(name)).exists() and not path.is_dir():
         return path
     packaged = packaged_configs()
     require(name in packaged, f"The config {name!r} is neither a file nor one of: {', '.join(packaged)}.")

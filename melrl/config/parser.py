@@ -1,64 +1,50 @@
-"""jsonargparse's parser, with each mistake cut down to its setting, its cause and the way out."""
+"""jsonargparse's parser, which raises a mistake as one line, and suggests a setting for an unknown one."""
 
 import difflib
-import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
-from melrl import objectives
-from melrl.config.actions import OURS
 from melrl.config.values import as_typed_text
 from melrl.credentials import hide
 from melrl.errors import MelrlError
-
-# The two things that jsonargparse's exceptions hold only as text. Without a match, its own words are shown.
-_KEY = re.compile(r'Parser key "([\w.]+)"')
-_NO_CLASS = re.compile(r"Expected a dot import path string: (\S+)")
 
 
 class SettingError(MelrlError, ValueError):
     """A ValueError too, which is how jsonargparse learns that a value does not suit one type of a union."""
 
-    latest: "SettingError | None" = None  # a union hands its inner parsers' errors on as text alone
-
-    def __init__(self, key: str, cause: str, close: str | None = None) -> None:
-        SettingError.latest = self
-        self.key, self.cause, self.close = key, cause, close
-        hint = f" Did you mean {close}?" if close else ""
-        if key.endswith(("objective", "objective.base")) and cause.startswith("there is no class"):
-            hint = f" The objectives are {', '.join(filter(_is_objective, objectives.__all__))}."
-        ending = " Give your own as my_file.MyClass." if cause.startswith("there is no class") else ""
-        super().__init__(f"{key}: {cause}{hint}{ending}".removeprefix(": "))
-
-    def under(self, key: str) -> "SettingError":
-        return SettingError(f"{key}.{self.key}".strip("."), self.cause, self.close and f"{key}.{self.close}")
+    latest = ""  # the last one's message, since a union hands on only its first type's error as a cause
 
 
 class Parser(LightningArgumentParser):
     """jsonargparse also makes one of these for the arguments of each class that is chosen."""
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"allow_abbrev": False})
+
     def format_help(self, *args: Any, **kwargs: Any) -> str:
         return hide(super().format_help(*args, **kwargs))
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        key, inner = _KEY.search(message), SettingError.latest
-        root: BaseException | None = ex
-        while root is not None and root.__cause__ is not None:
-            root = root.__cause__
-        if inner is not None and str(inner) in message:
-            mistake = inner.under(key[1]) if key and key[1] != "config" else inner
-        elif ex is None:  # the parser found a flag that it does not know
-            typed = (each.removeprefix("--").partition("=")[0] for each in self.args if each.startswith("--"))
-            mistake = self._unknown(typed) or SettingError("", message)
-        else:
-            mistake = SettingError(key[1] if key else "", _plain(str(root)))
-        raise mistake from ex
+        """Keep the message's first line, which names the setting, and its root cause. Between is each type tried."""
+        cause: BaseException | None = ex
+        while cause is not None and cause.__cause__ is not None:
+            cause = cause.__cause__
+        if ex is None:  # the parser found a flag that it does not know
+            self._refuse(self._unknown(each.lstrip("-").partition("=")[0] for each in self.args) or message)
+        if SettingError.latest and SettingError.latest in message:  # from the parser of a class's arguments
+            self._refuse(SettingError.latest)
+        self._refuse(message if cause is ex else f"{message.splitlines()[0]} {cause}")
+
+    def _refuse(self, message: str) -> NoReturn:
+        error = SettingError(" ".join(message.split()))
+        SettingError.latest = str(error)
+        raise error
 
     def parse_object(self, settings: Any, *args: Any, **kwargs: Any) -> Any:
-        """A flag under a class arrives here already loaded, before the type of its setting was known."""
+        """Give back the typed text of a flag under a class, which was loaded before its setting's type was known."""
         if isinstance(settings, Namespace):
             settings = Namespace({name: as_typed_text(value) for name, value in vars(settings).items()})
         return super().parse_object(settings, *args, **kwargs)
@@ -67,25 +53,14 @@ class Parser(LightningArgumentParser):
         try:
             super().validate(namespace, *args, **kwargs)
         except KeyError as error:
-            raise self._unknown(namespace.keys()) or error from None
+            self._refuse(self._unknown(namespace.keys()) or str(error))
 
-    def _unknown(self, keys: Iterable[str]) -> SettingError | None:
+    def _unknown(self, keys: Iterable[str]) -> str | None:
         known = [key.partition(".init_args.")[0].removesuffix(".class_path") for key in self.get_defaults().keys()]  # noqa: SIM118
-        for key in (key.rstrip("+") for key in keys if not f"--{key}".startswith(("--print_config", OURS))):
+        for key in (key.rstrip("+") for key in keys):
             if not any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in known):
-                close = [name for name in known if name.endswith(f".{key}")][:1]
+                close = [name for name in known if name.endswith(f".{key}")]
                 close = close or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
-                return SettingError(key, "there is no such setting." + ("" if close else " See --help."), *close)
+                advice = f"Did you mean {close[0]}?" if close else "See --help."
+                return f"there is no setting {key}. {advice}"
         return None
-
-
-def _plain(cause: str) -> str:
-    if name := _NO_CLASS.match(cause):
-        return f"there is no class {name[1]}."
-    cause = re.sub(r"<class '(?:[\w.]+\.)?(\w+)'>", r"\1", " ".join(cause.split()))
-    return cause.replace("a typing.Literal", "one of ").replace("a int", "an int")
-
-
-def _is_objective(name: str) -> bool:
-    value = getattr(objectives, name)
-    return isinstance(value, type) and objectives.Objective in value.__mro__[1:]

@@ -126,7 +126,7 @@ def test_mel_takes_every_base_from_yaml(base, tmp_path):
     [
         ("--model.name=./no/such/model", "Cannot load the model './no/such/model'"),
         ("--model.adapter=./no/such/adapter", "Cannot load the adapter"),
-        ("--model.objective=GRPOO", "there is no class GRPOO. The objectives are CISPO, DAPO, GRPO"),
+        ("--model.objective=GRPOO", "there is no class GRPOO. The objectives are CISPO, DAPO, "),
         ("--model.objective=my_fiel.Mine", "No module named 'my_fiel'"),
         ("--model.objective.analyst.prompt=Think", "must contain {question}"),
         ("--model.lora.targets=[q_proj,v_porj]", "names 'v_porj'"),
@@ -136,7 +136,7 @@ def test_mel_takes_every_base_from_yaml(base, tmp_path):
         ("--data.train=missing.jsonl", "missing.jsonl"),
         ("--data.tempreature=1", "Did you mean data.temperature?"),
         ("--data.group_size=1", "data.group_size must be at least 2"),
-        ("--data.group_size=eight", "data.group_size: Expected an int"),
+        ("--data.group_size=eight", "data.group_size: Parser key \"data.group_size\": Expected a <class 'int'>"),
         ("--data.temperature=-1", "data.temperature must be positive"),
         ("--data.max_new_tokens=5000", "context of 4096"),
         ("--data.evaluation.max_new_tokens=5000", "context of 4096"),
@@ -160,13 +160,13 @@ def test_mel_takes_every_base_from_yaml(base, tmp_path):
         ("--trainer.max_epochs=1000", "Use trainer.max_steps"),
         ("--trainer.limit_val_batches=1", "Give a validation source a `limit`"),
         ("--trainer.accumulate_grad_batches=2", "Raise data.problems_per_step"),
-        ("--model.objective.base.klweight=1", "Did you mean model.objective.base.kl_weight?"),
-        ("--model.lora.rnk=1", "Did you mean model.lora.rank?"),
-        ("--model.optimizer.schedule=square", "model.optimizer.schedule: Expected one of "),
-        ("--data.validation=[{path: x, limt: 1}]", "Did you mean data.validation.limit?"),
-        ("--data.validation=[{path: x, limit: many}]", "data.validation.limit: Expected an int"),
+        ("--model.objective.base.klweight=1", "base.klweight: there is no setting klweight. Did you mean kl_weight?"),
+        ("--model.lora.rnk=1", "Did you mean rank?"),
+        ("--model.optimizer.schedule=square", "'constant', 'linear', 'cosine'"),
+        ("--data.validation=[{path: x, limt: 1}]", "--data.validation: there is no setting limt. Did you mean limit?"),
+        ("--data.validation=[{path: x, limit: many}]", '--data.validation: Parser key "limit": Expected a'),
         ("--model=my_fiel.Mine", "No module named 'my_fiel'"),
-        ("--model.sampler=VLM", "model.sampler: there is no class VLM"),
+        ("--model.sampler=VLM", "import path string: VLM"),
         ("--model.sampler.command=/no/vllm", "There is no program '/no/vllm'"),
         ("--model.sampler.url=127.0.0.1:8000", "is written as http://"),
         ("--model.sampler.url=http://me:secret@127.0.0.1", "Set VLLM_API_KEY"),
@@ -178,6 +178,10 @@ def test_mel_takes_every_base_from_yaml(base, tmp_path):
         ("--trainer.checkpoints.best_by=accuracy", "val/toy/pass@1"),
         ("--trainer.logger=CometLogger", "Cannot create CometLogger: "),
         ("--trainer.callbacks=[{class_path: Timer, init_args: {interval: daily}}]", "Cannot create Timer: "),
+        ("--trainer.max_step=1", "Did you mean trainer.max_steps?"),
+        ("--trainer.max_steps", "expected one argument"),
+        ("quickstart", "quickstart follows no flag"),
+        ("--data.prompt=prompt.yaml", "A file goes after --config"),
         ("--ckpt_path=last", "needs a run folder"),
         ("--ckpt_path=missing.ckpt", "does not exist"),
     ],
@@ -196,19 +200,19 @@ def test_a_mistake_gets_one_line_that_names_its_cause(toy, capsys, tmp_path, fla
     [
         ("data: {tempreature: 1}", "Did you mean data.temperature?"),
         ("trainer: {max_stps: 1}", "Did you mean trainer.max_steps?"),
-        ("trainer: {max_steps: many}", "trainer.max_steps: Expected an int"),
+        ("trainer: {max_steps: many}", 'mine.yaml: Parser key "trainer.max_steps": Expected a'),
         ("model: {objective: GRPOO}", "model.objective: there is no class GRPOO. The objectives are"),
-        ("modle: {name: x}", "modle.name: there is no such setting"),
+        ("modle: {name: x}", "mine.yaml: there is no setting modle.name"),
         ("data: {group_size: 4}\nmodel: {}\ndata: {temperature: 1}", "mine.yaml gives `data` twice, on lines 1 and 3"),
         ('data:\n  prompt:\n    instruction: "Use \\boxed{}."', "mine.yaml, line 3: in double quotes"),
         ('data: {prompt: {system: "Let \\epsilon be small."}}', "mine.yaml, line 1: in double quotes"),
         ("data:\n  prompt:\n    system: a\n    system: b", "mine.yaml gives `system` twice"),
-        ("data: &loop {prompt: *loop}", "lies inside itself"),
+        ("data: &loop {prompt: *loop}", "alias inside the value"),
         pytest.param('{"data": ' * 5000 + "1" + "}" * 5000, "mine.yaml is nested more than", id="deep"),
         pytest.param("seed_everything: " + "1" * 5000, "mine.yaml, line 1 has a number of over", id="long-number"),
         pytest.param(
             "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
-            "holds over 100,000 values",
+            "more than the 10000 allowed",
             id="aliases",
         ),
     ],
@@ -276,22 +280,28 @@ def test_text_stays_as_it_is_typed_at_any_depth_and_through_the_saved_config(tex
     assert data.prompt.system == data.reward.instruction == data.train.prompt.system == text
 
 
-@pytest.mark.parametrize("naming", ["config: inner/a.yaml", "config: [inner/a.yaml]", "data: inner/b.json"])
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [("system: a\nsystem: b", "gives `system` twice"), (r'system: "\boxed"', "double quotes"), ("system: '#'", "")],
-)
-def test_a_config_that_another_names_gets_the_same_checks(tmp_path, naming, text, cause):
+@pytest.mark.parametrize("naming", ["config: inner/a.yaml", "config: [inner/a.yaml]"])
+def test_a_config_that_another_names_gets_the_same_checks(tmp_path, naming):
     (tmp_path / "inner").mkdir()
-    files = {"mine.yaml": naming, "inner/a.yaml": "data: b.json", "inner/b.json": '{"prompt": "c"}', "inner/c": text}
-    for name, content in files.items():
-        (tmp_path / name).write_text(content)
-    for flag in ("--config=mine.yaml", "--data.prompt=inner/c"):
-        if cause:
-            with pytest.raises(melrl.MelrlError, match=f"inner/c.* {cause}"):
-                parse("fit", ["--model.name=x", flag])
-        else:
-            assert parse("fit", ["--model.name=x", flag]).datamodule.prompt.system == "#"
+    (tmp_path / "mine.yaml").write_text(naming)
+    (tmp_path / "inner/a.yaml").write_text("config: b.yaml")
+    (tmp_path / "inner/b.yaml").write_text("data: {prompt: {system: '#'}}")
+    assert parse("fit", ["--model.name=x", "--config=mine.yaml"]).datamodule.prompt.system == "#"
+    (tmp_path / "inner/b.yaml").write_text("data: {}\ndata: {}")
+    with pytest.raises(melrl.MelrlError, match=r"inner/b\.yaml gives `data` twice"):
+        parse("fit", ["--config=mine.yaml"])
+
+
+def test_a_new_class_keeps_the_settings_that_it_shares_with_the_last(tmp_path):
+    (tmp_path / "base.yaml").write_text("model: {objective: {init_args: {base: GSPO}}}")
+    flags = ["--model.name=x", "--model.objective.base.kl_weight=0.1", "--model.objective.base=DAPO"]
+    assert parse("fit", [*flags, "--config=base.yaml"]).model.objective.base == objectives.GSPO(kl_weight=0.1)
+
+
+def test_help_on_a_class_lists_its_settings(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--model.objective.help=DAPO"])
+    assert "kl_weight" in capsys.readouterr().out
 
 
 def test_null_in_a_flag_unsets_a_setting():

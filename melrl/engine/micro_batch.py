@@ -108,7 +108,7 @@ class MicroBatch:
             "teacher_top": taught and taught.top,
         }
         present = {name: _unmasked(sample, part.to(new.device)) for name, part in parts.items() if part is not None}
-        return LogProbs(new, new, None)._replace(**present)
+        return LogProbs(**present)
 
 
 def _scores(score: Score, items: list[Continuation], entropy: bool, ids: Tensor | None) -> list[Scores]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, NamedTuple, cast
+from typing import Any, ClassVar, Literal, cast
 
 from torch import Tensor
 
@@ -67,31 +67,24 @@ class Sample:
         return any(self.advantage) if isinstance(self.advantage, Sequence) else bool(self.advantage)
 
 
-class _ThreeLogProbs(NamedTuple):
-    new: Tensor
-    old: Tensor  # before this step's first update
-    reference: Tensor | None  # under the initial policy, for a loss that sets `uses_reference`
-
-
-class LogProbs(_ThreeLogProbs):
+@dataclass(frozen=True)
+class LogProbs:
     """The log-probs [tokens] of one whole sample. It unpacks as `new, old, reference`, and has the others by name.
 
     Only `new`, `entropy` and `top` have a gradient.
     """
 
+    new: Tensor
+    old: Tensor  # before this step's first update
+    reference: Tensor | None = None  # under the initial policy, for a loss that sets `uses_reference`
     sampler: Tensor | None = None  # for a sample that has `sampler_logprobs`
     entropy: Tensor | None = None  # for a loss that sets `uses_entropy`
     teacher: Tensor | None = None  # for a term that has a teacher
     top: Tensor | None = None  # [tokens, top_k + 1], if that has a `top_k`
     teacher_top: Tensor | None = None  # the teacher's, of the same tokens
 
-    def _replace(self, **changes: Any) -> "LogProbs":
-        values = self._asdict() | vars(self) | changes
-        copy = LogProbs(*map(values.pop, self._fields))
-        if unknown := values.keys() - LogProbs.__annotations__:
-            raise ValueError(f"LogProbs has no {', '.join(unknown)}.")
-        vars(copy).update(values)
-        return copy
+    def __iter__(self) -> Iterator[Tensor | None]:
+        return iter((self.new, self.old, self.reference))
 
 
 class Loss(ABC):

@@ -1,6 +1,5 @@
 """Teachers, entropy and the objectives on them, through the real update, against whole logits from transformers."""
 
-import copy
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -134,7 +133,7 @@ def test_sdpo_equals_trls(tiny_model, top_k, alpha):
 
 def test_a_distillation_loss_is_weighted_by_the_capped_ratio():
     new = torch.tensor([-1.0, -1.0, -1.0], requires_grad=True)
-    logprobs = LogProbs(new, new.detach() - torch.tensor([0.5, 1, 4]).log(), None)._replace(teacher=torch.full([3], -2))
+    logprobs = LogProbs(new, new.detach() - torch.tensor([0.5, 1, 4]).log(), teacher=torch.full([3], -2))
     DistillationLoss(ratio_cap=2)(logprobs, torch.ones(3)).sum().backward()
     assert new.grad.tolist() == pytest.approx([0.5, 1, 2])
 
@@ -190,10 +189,9 @@ def test_entropy_has_its_gradient_and_follows_the_mask(tiny_model, options):
     assert_equal(policy, actual, -torch.distributions.Categorical(logits=every).entropy().mean())
 
 
-def test_logprobs_keep_their_further_parts_when_one_is_replaced():
-    logprobs = LogProbs(1, 2, 3)._replace(entropy=4)._replace(old=5)
-    assert (tuple(logprobs), logprobs.entropy, logprobs.teacher) == ((1, 5, 3), 4, None)
-    assert copy.copy(logprobs).entropy == 4
+def test_logprobs_unpack_as_three_and_have_the_others_by_name():
+    new, old, reference = logprobs = LogProbs(1, 2, 3, entropy=4)
+    assert (new, old, reference, logprobs.entropy, logprobs.teacher) == (1, 2, 3, 4, None)
 
 
 def test_a_demonstration_that_leaves_no_room_teaches_nothing():

@@ -2,24 +2,29 @@
 
 import io
 import math
-import warnings
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from rich.cells import cell_len
 
 from melrl.errors import MelrlError
-from melrl.report.fonts import show_as_typed
 
 BLUE, PINK = "#2f6fbf", "#e8466e"
 COLORS = (BLUE, PINK, "#1b9e77", "#e69f00", "#7b52ab", "#8c564b", "#17becf", "#555555")
 MARKERS = ("o", "^", "s", "D", "v", "P", "X")
 STEP_LABEL = "Training Step"
 SCORE_LABEL = "Validation Score"
+# How the fonts of Linux, macOS and Windows begin that have the scripts which matplotlib's own lacks.
+FALLBACK_FONTS = (
+    *("Noto Sans CJK", "Noto Sans SC", "Noto Sans Devanagari", "Noto Sans Thai", "WenQuanYi", "Droid Sans Fallback"),
+    *("Arial Unicode MS", "PingFang SC", "Microsoft YaHei", "Malgun Gothic", "Nirmala UI"),
+)
 
 # Logged metric: its chart's title and y label.
 TRAINING_CHARTS = {
@@ -39,13 +44,18 @@ class Chart(Figure):
 
     def render(self, format: str, dpi: int = 200) -> bytes:
         image = io.BytesIO()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from")  # `fonts` has said so once
-            self.savefig(image, format=format, dpi=dpi, metadata={"Date": None} if format == "svg" else None)
+        self.savefig(image, format=format, dpi=dpi, metadata={"Date": None} if format == "svg" else None)
         return image.getvalue()
 
     def _repr_png_(self) -> bytes:
         return self.render("png", dpi=100)
+
+
+def show_as_typed(text: Text) -> None:
+    """Make a text fit for a user's name: no formula between dollar signs, and fonts for other scripts."""
+    text.set_parse_math(False)
+    installed = sorted(name for name in fontManager.get_font_names() if name.startswith(FALLBACK_FONTS))
+    text.set_fontfamily([*text.get_fontfamily(), *(() if text.get_text().isascii() else installed)])
 
 
 def panels(count: int, footnote: str = "") -> tuple[Chart, list[Axes]]:

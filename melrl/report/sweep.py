@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 from melrl.errors import require
 from melrl.report import charts, drawing, statistics, tables
 from melrl.report.analysis import Analysis
-from melrl.report.fonts import show_as_typed
 from melrl.report.scores import REWARD
 from melrl.runs import Run
 
@@ -97,5 +96,5 @@ class Sweep:
         )
         axes.set_xticks(range(len(values)), [value if len(value) <= 16 else f"…{value[-15:]}" for value in values])
         for text in axes.get_xticklabels():
-            show_as_typed(text)
+            drawing.show_as_typed(text)
         drawing.legend(axes, lines)

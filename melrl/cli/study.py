@@ -37,7 +37,7 @@ def run(arguments: list[str]) -> None:
 
 
 def _axis(text: str) -> tuple[str, list[str]]:
-    """A comma inside brackets or quotes belongs to its value."""
+    """Split KEY=A,B into its key and values. A comma inside brackets or quotes belongs to its value."""
     key, _, values = text.partition("=")
     listed = f"[{values}]"
     try:

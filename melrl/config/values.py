@@ -35,7 +35,7 @@ def as_typed_text(value: Any) -> Any:
 
 
 def _load(text: str) -> Any:
-    """Only brackets and single words are YAML. So `# A title`, `~` and `Q: {question}` stay what they are."""
+    """Read brackets and single words as YAML, and leave other text, such as `# A title` or `Q: {question}`."""
     if not text.startswith(_HEADER) and not re.fullmatch(r"\s*([\[{].*|[-+.\w]+\s*)", text, re.DOTALL):
         return text
     value = get_loader("yaml")(text)

@@ -114,12 +114,12 @@ def _parts(objective: Objective) -> dict[str, Objective]:
 
 
 def with_parts(objective: Objective) -> list[Objective]:
-    """It and all that it wraps."""
+    """The objective and all the objectives that it wraps."""
     return [objective, *(each for part in _parts(objective).values() for each in with_parts(part))]
 
 
 def teachers_of(objective: Objective) -> list[Teacher]:
-    """Those that it holds as attributes, which can then be loaded and counted before the first step."""
+    """The teachers among an objective's attributes, which can be loaded and counted before the first step."""
     values = (value for part in with_parts(objective) for value in vars(part).values())
     return [value for value in values if isinstance(value, Teacher)]
 

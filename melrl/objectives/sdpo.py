@@ -58,7 +58,7 @@ class SDPO(Objective):
         return Plan([term], {"sdpo/taught": sum(map(len, taught)) / max(1, sum(map(len, rollouts)))})
 
     def _sample(self, index: int, group: Group, actor: Actor) -> Sample:
-        """With the first other right rollout that leaves it room in the context. With none, it has no weight."""
+        """A rollout, whose teacher reads the first other right one that fits the context. With none, weight 0."""
         own = group.completions[index]
         for other in (each for at, each in enumerate(group.completions) if each.correct and at != index):
             message = fill(self.prompt, solution=other.text, prompt=actor.prompt(group.problem))

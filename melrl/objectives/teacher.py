@@ -8,7 +8,7 @@ from melrl.errors import require
 
 @dataclass(frozen=True)
 class Teacher:
-    """It scores before the step's first update, without gradients, and at the loss's temperature.
+    """A model that scores a term's samples: before the first update, without gradients, at the loss's temperature.
 
     Attributes:
         model: "policy"; "average", a moving average of it; "reference"; or the hub name or folder of another model

@@ -13,7 +13,7 @@ from melrl.errors import require
 from melrl.report import statistics
 from melrl.report.methods import UNTRAINED, Method, find_methods, select, starting_points, weights
 from melrl.report.rates import pooled
-from melrl.report.scores import AVERAGE, REWARD, Point, Primary, Trial, shared_benchmarks, unidentified
+from melrl.report.scores import AVERAGE, REWARD, CurvePoint, Primary, Trial, shared_benchmarks, unidentified
 from melrl.runs import Run
 from melrl.runs.defaults import known_defaults
 
@@ -107,9 +107,8 @@ class Analysis:
         frames = []
         for method in self.methods:
             logs = (pooled(trial.metrics) if pool_rates else trial.metrics for trial in method.trials)
-            by_step = pd.concat(log.join(one.cost) for log, one in zip(logs, method.trials, strict=True)).groupby(
-                "step"
-            )
+            with_costs = [log.join(trial.cost) for log, trial in zip(logs, method.trials, strict=True)]
+            by_step = pd.concat(with_costs).groupby("step")
             means, errors, counts = by_step.mean(), by_step.sem(), by_step.size()
             for name in (name for name in means if "/" in name and not name.startswith(("val/", "tokens/", "time/"))):
                 where = {"method": method.name, "metric": name, "seeds": counts, **means[["tokens", "time"]]}
@@ -118,7 +117,7 @@ class Analysis:
         columns = ["method", "metric", "step", "seeds", "tokens", "time", "mean", "error"]
         return pd.concat(frames, ignore_index=True)[columns] if frames else pd.DataFrame(columns=columns)
 
-    def table(self, points: Mapping[Method, Point]) -> pd.DataFrame:
+    def table(self, points: Mapping[Method, CurvePoint]) -> pd.DataFrame:
         rows = []
         for benchmark, parts in self.benchmarks.items():
             for method, point in points.items():
@@ -128,7 +127,7 @@ class Analysis:
                 rows.append({"benchmark": benchmark, "method": method.name, **point.position(), **row})
         return pd.DataFrame(rows)
 
-    def best_points(self) -> dict[Method, Point]:
+    def best_points(self) -> dict[Method, CurvePoint]:
         """Where each method's primary score peaks, among the steps that all its seeds have, up to the table's."""
         benchmark, metric = self.primary
         best = dict(self._last_points)
@@ -142,12 +141,17 @@ class Analysis:
         return best
 
     def pairs(self) -> list[tuple[Method, Method]]:
-        """Each method against the baseline, and against each arm with a token budget: the equal-compute control."""
+        """The pairs to compare: each method with the baseline, and with each arm that has a token budget."""
         pairs = [(method, self.baseline) for method in self.methods if method is not self.baseline]
         rivals = [method for method, _ in pairs if not method.budgeted]
         # In a sweep, the baseline's objective with a method's own other settings is its fair rival.
         twins = [one for one in rivals if one.kind == self.baseline.kind and one.trained]
-        fair = [(one, twin) for one in rivals for twin in twins if one.kind != twin.kind and one.set_up_like(twin)]
+        fair = [
+            (one, twin)
+            for one in rivals
+            for twin in twins
+            if one.kind != twin.kind and one.differs_only_in_objective(twin)
+        ]
         return pairs + fair + [(method, arm) for arm, _ in pairs if arm.budgeted for method in rivals]
 
     def differences(self) -> pd.DataFrame:
@@ -231,7 +235,7 @@ class Analysis:
                 self.notes.append(f"{trial} was last validated after {spent:,.0f} of its {trial.budget:,} tokens.")
 
 
-def _from_finishing(ours: Point, theirs: Point, benchmark: str, metric: str) -> float:
+def _from_finishing(ours: CurvePoint, theirs: CurvePoint, benchmark: str, metric: str) -> float:
     """The part of a difference that the share of finished answers accounts for, at the two sides' mean accuracies."""
     if metric != "pass@1" and not metric.startswith("avg@"):
         return math.nan  # any-correct is not a mean over completions, and a reward is no accuracy

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from melrl.errors import require
 from melrl.report import charts, drawing, page, rates, sweep, tables
 from melrl.report.analysis import Analysis
-from melrl.report.scores import AVERAGE, REWARD, differing
+from melrl.report.scores import AVERAGE, REWARD, CurvePoint, differing
 from melrl.runs import Run, layout
 
 SUMMARY_VERSION = 1
@@ -51,7 +50,7 @@ def compare(
     """
     require(detect is None or 0 < detect < math.inf, f"The difference to detect must be positive, not {detect}.")
     runs = [runs] if isinstance(runs, Run | str | Path) else list(runs)
-    runs = [run for run in runs if isinstance(run, Run) or not _is_beside_runs(Path(run).expanduser())]
+    runs = [run for run in runs if isinstance(run, Run) or not _is_study_output(Path(run).expanduser())]
     require(bool(runs), "There are no runs to compare. Give one or more run folders.")
     opened = [run if isinstance(run, Run) else Run(run) for run in runs]
     comparison = Comparison(Analysis(opened, names or {}, baseline, primary, step, pair_seeds), detect)
@@ -60,8 +59,8 @@ def compare(
     return comparison
 
 
-def _is_beside_runs(folder: Path) -> bool:
-    """A study's report or sweep, or one of its jobs that has not begun, which `study/*` includes."""
+def _is_study_output(folder: Path) -> bool:
+    """Whether it is a study's report, its sweep or a job that has not begun, all of which `study/*` includes."""
     return any(
         (folder / name).is_file() for name in ("report.html", sweep.TABLE, layout.JOB_LOG)
     ) and not layout.is_run(folder)
@@ -83,7 +82,7 @@ class Comparison:
 
     def __init__(self, analysis: Analysis, detect: float | None = None) -> None:
         self._analysis = analysis
-        self._looks = charts.styles({method.name: method.kind for method in analysis.methods})
+        self._styles = charts.styles({method.name: method.kind for method in analysis.methods})
         self.table = analysis.table(analysis.reported)
         self.best_table = analysis.table(analysis.best_points())
         self.differences = analysis.differences()
@@ -94,17 +93,31 @@ class Comparison:
         self.notes = analysis.notes
         self.verdicts = self._verdicts()
 
-    def chart(self, benchmark: str = AVERAGE, *, metric: str | None = None, x: str = "step") -> Figure:
+    def chart(self, benchmark: str = AVERAGE, *, metric: str | None = None, x: str = "step") -> drawing.Chart:
         """One benchmark's curves, by default of the primary metric, against `step`, `tokens` or `time`."""
         return self._score_chart([self._analysis.find_benchmark(benchmark)], metric, x)
 
-    def overview(self, *, metric: str | None = None, x: str = "step") -> Figure:
+    def overview(self, *, metric: str | None = None, x: str = "step") -> drawing.Chart:
         """Every benchmark and the Average in one figure."""
-        return self._overview(metric, x)
+        benchmarks = list(self._analysis.benchmarks)
+        return self._score_chart(benchmarks[:1] if len(benchmarks) == 2 else benchmarks, metric, x)
 
-    def training_chart(self, metric: str | None = None, *, x: str = "step") -> Figure:
+    def training_chart(self, metric: str | None = None, *, x: str = "step") -> drawing.Chart:
         """One logged metric, such as `train/reward`, or by default the main ones in one figure."""
-        return self._training_chart(self._main_training_metrics() if metric is None else [metric], x)
+        metrics = self._main_training_metrics() if metric is None else [metric]
+        logged = list(self.training["metric"].unique())
+        require(
+            bool(metrics) and set(metrics) <= set(logged),
+            f"The runs did not log {', '.join(metrics) or 'any training'}. They logged: {', '.join(logged) or 'none'}.",
+        )
+        rows = self._pooled_training
+        panels = [
+            charts.Panel(*drawing.TRAINING_CHARTS.get(name, (name, "")), rows[rows["metric"] == name])
+            for name in metrics
+        ]
+        footnote = "Band: ±1 standard error over seeds." if rows["seeds"].max() > 1 else "One seed."
+        footnote = f"{footnote} {rates.footnote(metrics)}".rstrip()
+        return charts.draw(panels, x, self._styles, footnote)
 
     def save(self, out: str | Path, *, x: str = "step") -> None:
         """Write the charts, the tables, `report.html` and `summary.json`."""
@@ -120,13 +133,13 @@ class Comparison:
             return files[f"{stem}.svg"]
 
         for benchmark in analysis.benchmarks:
-            add(f"benchmark-{benchmark}", self._score_chart([benchmark], None, x), x)
+            add(f"benchmark-{benchmark}", self.chart(benchmark, x=x), x)
         for against, title in X_TITLES.items():
-            sections[f"Validation by {title}"] = add("overview", self._overview(None, against), against)
+            sections[f"Validation by {title}"] = add("overview", self.overview(x=against), against)
         if logged := self._main_training_metrics():
-            sections["Training"] = add("training", self._training_chart(logged, x), x)
+            sections["Training"] = add("training", self.training_chart(x=x), x)
         for metric in logged:
-            add(metric, self._training_chart([metric], x), x)
+            add(metric, self.training_chart(metric, x=x), x)
 
         experiences = page.meta_experiences(analysis.reported)
         texts = {
@@ -162,11 +175,7 @@ class Comparison:
         return self.text()
 
     def _repr_html_(self) -> str:
-        return self._html({"Validation by step": self._overview(None, "step").render("svg")}, whole_page=False)
-
-    def _overview(self, metric: str | None, x: str) -> drawing.Chart:
-        benchmarks = list(self._analysis.benchmarks)
-        return self._score_chart(benchmarks[:1] if len(benchmarks) == 2 else benchmarks, metric, x)
+        return self._html({"Validation by step": self.overview().render("svg")}, whole_page=False)
 
     def _score_chart(self, benchmarks: list[str], metric: str | None, x: str) -> drawing.Chart:
         metric = self._analysis.find_metric(metric or self._analysis.primary[1])
@@ -175,7 +184,7 @@ class Comparison:
         panels = [charts.Panel(f"Benchmark: {name}", unit, rows[rows["benchmark"] == name]) for name in benchmarks]
         sources = "seeds and problems" if rows["seeds"].max() > 1 else "problems, for one seed"
         footnote = f"{metric.capitalize()}. Band: ±1 standard error over {sources}."
-        return charts.draw(panels, x, self._looks, footnote)
+        return charts.draw(panels, x, self._styles, footnote)
 
     @cached_property
     def _pooled_training(self) -> pd.DataFrame:
@@ -183,21 +192,6 @@ class Comparison:
 
     def _main_training_metrics(self) -> list[str]:
         return [name for name in drawing.TRAINING_CHARTS if (self.training["metric"] == name).any()]
-
-    def _training_chart(self, metrics: list[str], x: str) -> drawing.Chart:
-        logged = list(self.training["metric"].unique())
-        require(
-            bool(metrics) and set(metrics) <= set(logged),
-            f"The runs did not log {', '.join(metrics) or 'any training'}. They logged: {', '.join(logged) or 'none'}.",
-        )
-        rows = self._pooled_training
-        panels = [
-            charts.Panel(*drawing.TRAINING_CHARTS.get(name, (name, "")), rows[rows["metric"] == name])
-            for name in metrics
-        ]
-        footnote = "Band: ±1 standard error over seeds." if rows["seeds"].max() > 1 else "One seed."
-        footnote = f"{footnote} {rates.footnote(metrics)}".rstrip()
-        return charts.draw(panels, x, self._looks, footnote)
 
     def _headline_benchmark(self) -> str:
         benchmarks = list(self._analysis.benchmarks)  # the Average of one benchmark goes by that benchmark's name
@@ -258,25 +252,13 @@ class Comparison:
         )
 
     def _summary(self, experiences: Mapping[str, Any]) -> dict[str, Any]:
-        """Numbers and names only, so that it can be published where the problems cannot."""
+        """The content of `summary.json`: only numbers and names, so it can be published where the problems cannot."""
         analysis = self._analysis
         keys = differing([method.settings for method in analysis.methods])
         methods = {
             method.name: {
                 "settings": {key: method.settings[key] for key in keys if key in method.settings},
-                "runs": [
-                    {"folder": str(trial), "seed": trial.seed, "step": step, "hardware": trial.info.get("hardware")}
-                    | {
-                        "scores": {
-                            name: {
-                                metric: float(analysis.reported[method].scores([name], metric)[0][row].mean())
-                                for metric in analysis.metrics
-                            }
-                            for name in analysis.benchmarks[AVERAGE]
-                        }
-                    }
-                    for row, (trial, step) in enumerate(analysis.reported[method].readings)
-                ],
+                "runs": self._run_summaries(analysis.reported[method]),
                 "experiences": experiences.get(method.name, {}).get("counts"),
             }
             for method in analysis.methods
@@ -295,3 +277,11 @@ class Comparison:
             "methods": methods,
             **{name: json.loads(one.to_json(orient="records", double_precision=12)) for name, one in frames.items()},
         }
+
+    def _run_summaries(self, point: CurvePoint) -> list[dict[str, Any]]:
+        benchmarks, metrics, runs = self._analysis.benchmarks[AVERAGE], self._analysis.metrics, []
+        for row, (trial, step) in enumerate(point.readings):
+            scores = {name: {m: float(point.scores([name], m)[0][row].mean()) for m in metrics} for name in benchmarks}
+            run = {"folder": str(trial), "seed": trial.seed, "step": step, "hardware": trial.info.get("hardware")}
+            runs.append(run | {"scores": scores})
+        return runs

@@ -98,7 +98,7 @@ def _accuracies(lesson: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _compare(scores: pd.DataFrame, arm: str, other: str) -> dict[str, Any] | None:
-    """On the lessons that have both. A problem counts once, however many lessons it has."""
+    """The difference of two arms, on the lessons that have both. A problem counts once, however many it has."""
     both = scores[["problem", arm, other]].dropna().groupby("problem").mean()
     if both.empty:
         return None

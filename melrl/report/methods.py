@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from melrl.errors import require
-from melrl.report.scores import Point, Trial, differing, flatten, shown
+from melrl.report.scores import CurvePoint, Trial, differing, flatten, format_setting
 from melrl.runs.changes import INCIDENTAL, schedule_end
 from melrl.runs.fingerprints import conflict
 
@@ -46,17 +46,17 @@ class Method:
         """Whether its weights depend on a training seed, as those of a model that is only loaded do not."""
         return bool({OBJECTIVE, "model", "model.adapter"} & self.settings.keys())
 
-    def set_up_like(self, other: "Method") -> bool:
+    def differs_only_in_objective(self, other: "Method") -> bool:
         """Whether only their objectives differ."""
         return all(key.startswith(OBJECTIVE) for key in differing([self.settings, other.settings]))
 
-    def at(self, step: int) -> Point:
-        return Point(tuple((trial, step) for trial in self.trials if step in trial.steps))
+    def at(self, step: int) -> CurvePoint:
+        return CurvePoint(tuple((trial, step) for trial in self.trials if step in trial.steps))
 
-    def end(self) -> Point:
-        return Point(tuple((trial, trial.steps[-1]) for trial in self.trials))
+    def end(self) -> CurvePoint:
+        return CurvePoint(tuple((trial, trial.steps[-1]) for trial in self.trials))
 
-    def curve(self) -> list[Point]:
+    def curve(self) -> list[CurvePoint]:
         """A point for each step that was validated by every run that got so far."""
         if not self.trained:
             return [self.end()]
@@ -71,7 +71,7 @@ class Method:
 def find_methods(trials: Sequence[Trial], names: Mapping[str, str], notes: list[str]) -> list[Method]:
     any_trained = any(trial.trained for trial in trials)
     # Seeds may have budgets, or best checkpoints, of their own. Only when one seed has several do they tell arms apart.
-    plain = _with_contents([(_settings(trial), trial) for trial in trials])
+    plain = _with_fingerprints([(_settings(trial), trial) for trial in trials])
     methods: list[Method] = []
     for settings, trial in plain:
         if any_trained and _is_untrained(trial):
@@ -135,8 +135,8 @@ def _settings(trial: Trial) -> dict[str, Any]:
     return settings | ({BUDGET: True} if trial.budget is not None else {})
 
 
-def _with_contents(plain: list[tuple[dict[str, Any], Trial]]) -> list[tuple[dict[str, Any], Trial]]:
-    """Where one name has stood for different things, their fingerprints become settings."""
+def _with_fingerprints(plain: list[tuple[dict[str, Any], Trial]]) -> list[tuple[dict[str, Any], Trial]]:
+    """Add a fingerprint to the settings wherever one name has stood for different things."""
     for settings, trial in plain:
         for key, fingerprint in trial.fingerprints.items():
             name = TRAINING_SET if key.startswith("data.train.") else key
@@ -159,7 +159,7 @@ def _one_for_each_seed(trials: list[Trial], notes: list[str]) -> list[Trial]:
 
 
 def _name(methods: Sequence[Method]) -> None:
-    """The objective, and the settings that set a method apart."""
+    """Name each method by its objective and the settings that set it apart."""
     # Outside the objective, a difference is named even between two objectives: it may be the real cause of a gain.
     common = differing([one.settings for one in methods if one.trained])
     for method in methods:
@@ -184,7 +184,7 @@ def _name(methods: Sequence[Method]) -> None:
 def _with_settings(name: str, method: Method, keys: Sequence[str]) -> str:
     parts = []
     for key in (key for key in keys if key in method.settings):
-        value, leaf = shown(method.settings[key]), key.rpartition(".")[2]
+        value, leaf = format_setting(method.settings[key]), key.rpartition(".")[2]
         if re.fullmatch(r"([A-Za-z_]\w*\.)+[A-Z]\w*", value):  # a class path
             value = value.rpartition(".")[2]
         if len(value) > LONGEST_VALUE:

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from melrl.report.methods import OBJECTIVE, Method
-from melrl.report.scores import Point
+from melrl.report.scores import CurvePoint
 from melrl.report.tables import NAME_COLUMNS
 
 EXAMPLES = 3
@@ -25,7 +25,7 @@ def render(images: Mapping[str, bytes], **content: Any) -> str:
     return template.render(images=encoded, name_columns=NAME_COLUMNS, **content)
 
 
-def meta_experiences(reported: Mapping[Method, Point]) -> dict[str, dict[str, Any]]:
+def meta_experiences(reported: Mapping[Method, CurvePoint]) -> dict[str, dict[str, Any]]:
     """For each method that wrote any up to its reported step: counts over all of them, and a seeded sample."""
     found = {}
     for method, point in reported.items():

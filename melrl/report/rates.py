@@ -1,4 +1,4 @@
-"""MEL's rates rest on a few analyses a step, so charts pool them over several steps."""
+"""Pooling MEL's rates over several steps for charts, since each step has only a few analyses."""
 
 from collections.abc import Iterable
 

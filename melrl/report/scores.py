@@ -11,7 +11,7 @@ import pandas as pd
 from melrl.credentials import without_secrets
 from melrl.errors import require
 from melrl.runs import Run
-from melrl.runs.changes import INCIDENTAL, scored_otherwise_until, training_changes
+from melrl.runs.changes import INCIDENTAL, last_outdated_validation, training_changes
 from melrl.runs.defaults import Defaults, with_defaults
 from melrl.runs.fingerprints import IN_PYTHON, NAMELESS, UNKNOWN, conflict, fingerprints, python_of
 
@@ -36,7 +36,7 @@ class Trial:
         self.benchmarks: dict[str, Any] = self.info.get("data", {}).get("validation") or {}
         self.metrics = run.metrics()
         # A step's completions are saved before its row, which holds the tokens and the time.
-        self.outdated, self.changes = scored_otherwise_until(self.info), training_changes(self.info)
+        self.outdated, self.changes = last_outdated_validation(self.info), training_changes(self.info)
         self.steps = [step for step in run.validation_steps() if step in self.metrics.index and step > self.outdated]
         spent = self.metrics.reindex(columns=["tokens/generated", "time/step"])
         self.cost = pd.DataFrame({"tokens": spent["tokens/generated"], "time": spent["time/step"].fillna(0).cumsum()})
@@ -49,7 +49,10 @@ class Trial:
 
     @property
     def data_order(self) -> tuple[Any, Any]:
-        """With the seed, this decides each step's problems. A scored checkpoint knows its training set by name only."""
+        """The training set and batch size, which with the seed decide each step's problems.
+
+        A scored checkpoint knows its training set by name only.
+        """
         data = self.config.get("data") or {}
         data = data.get("init_args", data)
         train = self.info.get("data", {}).get("train") or {}
@@ -60,7 +63,7 @@ class Trial:
 
     def graders(self, benchmarks: Sequence[str], by_reward: bool) -> dict[str, str]:
         """The fingerprints of the code and the columns that its scores on these benchmarks come from."""
-        reward, _ = _deciding(self._evaluation.get("reward") or {}, by_reward)
+        reward, _ = _scoring_reward(self._evaluation.get("reward") or {}, by_reward)
         starts = {f"data.{reward}.": "data.reward."} | {
             key: key for key in map("data.validation.{}.".format, benchmarks)
         }
@@ -82,18 +85,18 @@ class Trial:
 
 
 def scoring(evaluation: Mapping[str, Any], by_reward: bool) -> dict[str, Any]:
-    """What scores depend on. Rewards that do not decide what is correct matter only to the reward itself."""
-    _, reward = _deciding(evaluation.get("reward") or {}, by_reward)
+    """The settings that scores depend on. Rewards that do not decide correctness count only `by_reward`."""
+    _, reward = _scoring_reward(evaluation.get("reward") or {}, by_reward)
     flat = flatten(without_secrets({**evaluation, "reward": reward}))
     return {key: value for key, value in flat.items() if not INCIDENTAL.match(f"data.{key}")}
 
 
-def _deciding(reward: Mapping[str, Any], by_reward: bool, key: str = "reward") -> tuple[str, Mapping[str, Any]]:
+def _scoring_reward(reward: Mapping[str, Any], by_reward: bool, key: str = "reward") -> tuple[str, Mapping[str, Any]]:
     """The reward that scores come from, with its dotted key."""
     if by_reward or reward.get("class_path") != "melrl.rewards.WeightedReward":
         return key, reward
     name = reward["init_args"]["correct_by"]
-    return _deciding(reward["init_args"]["rewards"][name], by_reward, f"{key}.rewards.{name}")
+    return _scoring_reward(reward["init_args"]["rewards"][name], by_reward, f"{key}.rewards.{name}")
 
 
 def unidentified(trials: Sequence[Trial]) -> list[str]:
@@ -133,21 +136,21 @@ def _by_problem(completions: pd.DataFrame) -> pd.DataFrame:
 
 
 @dataclass(frozen=True)
-class Point:
+class CurvePoint:
     """A method at one moment: each of its runs with the step at which it is read."""
 
     readings: tuple[tuple[Trial, int], ...]
     curve: Sequence[Sequence[int]] = ()  # for each run, steps to average over in place of that one
 
-    def over_curve(self, shared: Collection[int] | None) -> "Point":
+    def over_curve(self, shared: Collection[int] | None) -> "CurvePoint":
         """The mean of the validations up to here, or of the `shared` ones. Step 0 says nothing of a method."""
         steps = [
             [step for step in trial.steps if 0 < step <= last and (shared is None or step in shared)] or [last]
             for trial, last in self.readings
         ]
-        return Point(self.readings, steps)
+        return CurvePoint(self.readings, steps)
 
-    def pairs_with(self, other: "Point") -> bool:
+    def pairs_with(self, other: "CurvePoint") -> bool:
         """Whether the two were trained with the same seeds, run for run, and so on the same problems."""
         ours, theirs = ([(trial.seed, trial.data_order) for trial, _ in each.readings] for each in (self, other))
         moved = all(step > 0 for _, step in (*self.readings, *other.readings))
@@ -238,5 +241,5 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
 
 
-def shown(value: Any) -> str:
+def format_setting(value: Any) -> str:
     return " ".join(value.split()) if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)

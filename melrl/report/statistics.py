@@ -29,7 +29,7 @@ class Difference:
 
     @property
     def verdict(self) -> str:
-        """One seed gives none, since a second could take it back."""
+        """Better, worse or cannot tell. One seed cannot tell, since a second could reverse it."""
         if not self.seed_variance_known or self.low <= 0 <= self.high:
             return "cannot tell"
         return "better" if self.low > 0 else "worse"
@@ -40,8 +40,8 @@ def mean(scores: Scores) -> float:
 
 
 def standard_error(scores: Scores) -> float:
-    of_problems = _problem_variances([benchmark.mean(axis=0) for benchmark in scores]).sum()
-    return math.sqrt(of_problems + max(_run_variance(scores) - _noise(scores), 0.0) / len(scores[0]))
+    problem_variance = _problem_variances([benchmark.mean(axis=0) for benchmark in scores]).sum()
+    return math.sqrt(problem_variance + max(_run_variance(scores) - _noise(scores), 0.0) / len(scores[0]))
 
 
 class Contrast:
@@ -66,13 +66,16 @@ class Contrast:
         sizes = np.array([len(benchmark) for benchmark in by_problem])
         by_benchmark = _problem_variances(by_problem)
         # Thirty problems that nobody solves do not prove a tie: allow at least what one differing problem would give.
-        self._of_one = 1 / (len(sizes) * sizes.min()) ** 2
-        self._of_problems = max(by_benchmark.sum(), self._of_one)
-        self._problem_freedom, self._of_two_more = _freedom(by_benchmark, sizes), _two_more(by_problem)
+        self._least_variance = 1 / (len(sizes) * sizes.min()) ** 2
+        self._problem_variance = max(by_benchmark.sum(), self._least_variance)
+        self._problem_dof, self._pseudocount_variance = (
+            _welch_dof(by_benchmark, sizes),
+            _variance_of_pseudocounts(by_problem),
+        )
 
         samples = [[ours - theirs for ours, theirs in zip(*sides, strict=True)]] if pair_seeds else sides
         self._counts = np.array([len(sample[0]) for sample in samples])
-        self._of_runs = np.array([_run_variance(sample) for sample in samples]) / self._counts
+        self._run_variances = np.array([_run_variance(sample) for sample in samples]) / self._counts
         self._noise = np.array([_noise(sample) for sample in samples]) / self._counts
         self._estimate, self._span, self._paired = mean(by_problem), span, pair_seeds
         counts = [len(side[0]) for side, moved in zip(sides, trained, strict=True) if moved]
@@ -80,35 +83,40 @@ class Contrast:
         self.problems, self.seeds = int(sizes.sum()), min(counts, default=1)
 
     def difference(self) -> Difference:
-        margin = self._margin(lambda freedom: t_quantile(freedom, (1 + CONFIDENCE) / 2))
+        margin = self._margin(lambda dof: t_quantile(dof, (1 + CONFIDENCE) / 2))
         low, high = max(self._estimate - margin, -1.0), min(self._estimate + margin, 1.0)
-        sizes = self._estimate, low, high, self._margin(_to_detect)
+        sizes = self._estimate, low, high, self._margin(_detectable_effect)
         estimate, low, high, detectable = (self._span * size for size in sizes)
         return Difference(estimate, low, high, detectable, self._known, self._paired)
 
     def problems_needed(self, size: float, seeds: int) -> float:
-        """To detect a difference of `size` with this many seeds a method. Infinite if the seeds alone vary too much."""
+        """How many problems detect a difference of `size` with this many seeds. Infinite if seeds vary too much."""
         shrink = self._counts / np.maximum(self._counts, seeds)
-        for_seeds = _to_detect(_freedom(self._of_runs * shrink, self._counts / shrink)) ** 2
-        noise = np.minimum(self._noise, self._of_runs)
-        left = (size / self._span) ** 2 - for_seeds * (self._of_runs - noise) @ shrink
+        seed_factor = _detectable_effect(_welch_dof(self._run_variances * shrink, self._counts / shrink)) ** 2
+        noise = np.minimum(self._noise, self._run_variances)
+        left = (size / self._span) ** 2 - seed_factor * (self._run_variances - noise) @ shrink
         if left <= 0:
             return math.inf
         # More seeds also average out the noise on each problem, but not how the methods truly differ on it.
-        for_problems = _to_detect(self._problem_freedom) ** 2
-        lasting = for_problems * max(self._of_problems - noise.sum(), 0.0)
+        problem_factor = _detectable_effect(self._problem_dof) ** 2
+        lasting = problem_factor * max(self._problem_variance - noise.sum(), 0.0)
         # However many the seeds, an interval allows for one differing problem.
-        fewest = math.sqrt(for_problems * self._of_one / left)
-        return self.problems * max(float(lasting + for_seeds * noise @ shrink) / left, fewest)
+        fewest = math.sqrt(problem_factor * self._least_variance / left)
+        return self.problems * max(float(lasting + seed_factor * noise @ shrink) / left, fewest)
 
     def _margin(self, quantile: Callable[[float], float]) -> float:
-        """Each part keeps its own quantile. Pooled degrees of freedom would be high exactly when a few seeds agree."""
-        for_problems = quantile(self._problem_freedom) ** 2
-        for_seeds = quantile(_freedom(self._of_runs, self._counts)) ** 2
+        """An interval's half-width. Seeds and problems each keep their own quantile.
+
+        Pooled degrees of freedom would be high exactly when a few seeds agree.
+        """
+        problem_factor = quantile(self._problem_dof) ** 2
+        seed_factor = quantile(_welch_dof(self._run_variances, self._counts)) ** 2
         # Noise on single problems spreads both the runs and the problems, and must be counted once. It is taken out at
         # the problems' weight: at the seeds' larger one, three paired seeds would cover only 90%.
-        of_seeds = for_seeds * self._of_runs.sum() - for_problems * self._noise.sum()
-        return math.sqrt(for_problems * self._of_problems + max(of_seeds, for_problems * self._of_two_more))
+        seed_term = seed_factor * self._run_variances.sum() - problem_factor * self._noise.sum()
+        return math.sqrt(
+            problem_factor * self._problem_variance + max(seed_term, problem_factor * self._pseudocount_variance)
+        )
 
 
 def difference(method: Scores, baseline: Scores, pair_seeds: bool = False) -> Difference:
@@ -122,12 +130,12 @@ def ratio(above: np.ndarray, below: np.ndarray) -> tuple[float, float, float]:
     return estimate, estimate + residual.low / below.mean(), estimate + residual.high / below.mean()
 
 
-def _to_detect(freedom: float) -> float:
+def _detectable_effect(dof: float) -> float:
     """The detectable difference, in standard errors."""
-    return float(t_quantile(freedom, (1 + CONFIDENCE) / 2) + t_quantile(freedom, POWER))
+    return float(t_quantile(dof, (1 + CONFIDENCE) / 2) + t_quantile(dof, POWER))
 
 
-def _two_more(differences: Sequence[np.ndarray]) -> float:
+def _variance_of_pseudocounts(differences: Sequence[np.ndarray]) -> float:
     """The variance that two more differing problems would add, one each way and as large as those that were seen.
 
     A normal interval is too sure of a handful of differing problems. With these two, it follows the exact sign test.
@@ -159,7 +167,7 @@ def _noise(scores: Scores) -> float:
     return noise / len(scores) ** 2
 
 
-def _freedom(variances: np.ndarray, counts: np.ndarray) -> float:
+def _welch_dof(variances: np.ndarray, counts: np.ndarray) -> float:
     """Welch and Satterthwaite's degrees of freedom for a sum of variances, each from a sample of its own."""
     each = np.maximum(counts - 1, 1)
     return float(variances.sum() ** 2 / (variances**2 / each).sum() if variances.any() else each.min())

@@ -53,7 +53,7 @@ class Sweep:
         self.best: list[int] = self.table.groupby("method", sort=False)["score"].idxmax().tolist()  # a tie: the first
         self.table["best"] = self.table.index.isin(self.best)
 
-    def warn_of_doubts(self) -> None:
+    def warn_of_ties_and_edges(self) -> None:
         for index in self.best:
             best, scores = self.candidates[index], self.table.groupby("method")["score"]
             if (scores.get_group(best.method) == self.table["score"][index]).sum() > 1:

@@ -34,7 +34,7 @@ def percent(share: float, sign: str = "") -> str:
     return "" if math.isnan(share) else f"{100 * share:{sign}z.2f}"
 
 
-def figure(value: float, metric: str, sign: str = "") -> str:
+def format_score(value: float, metric: str, sign: str = "") -> str:
     return f"{value:{sign}z#.4g}" if metric == REWARD else percent(value, sign)
 
 
@@ -42,7 +42,9 @@ def scores_as_text(table: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     table = _without_repeated_average(table)
     columns = {"Benchmark": table["benchmark"], "Method": table["method"], "Seeds": table["seeds"].map(str)}
     columns["Step"] = table["step"].map(_step)
-    columns |= {metric.capitalize(): table[metric].apply(figure, args=(metric,)) for metric in [*metrics, "finished"]}
+    columns |= {
+        metric.capitalize(): table[metric].apply(format_score, args=(metric,)) for metric in [*metrics, "finished"]
+    }
     return pd.DataFrame(columns | {"Right if finished": table["correct_if_finished"].map(percent)})
 
 
@@ -53,7 +55,7 @@ def differences_as_text(differences: pd.DataFrame) -> pd.DataFrame:
             "Against": row.against,
             "Benchmark": row.benchmark,
             "Metric": row.metric.capitalize(),
-            "Difference": figure(row.estimate, row.metric, "+"),
+            "Difference": format_score(row.estimate, row.metric, "+"),
             "95% interval": _interval(row),
             "Seeds are": "paired" if row.seeds_paired else "unpaired",
             "Verdict": row.verdict + ("" if row.seed_variance_known else " (one seed)"),
@@ -74,7 +76,7 @@ def verdict_in_words(row: Any, token_ratio: float, sizes: pd.DataFrame | None, o
         claim = f"{row.method} is {row.verdict} than {row.against}"
     score = f"{'in' if row.metric == REWARD else 'points of'} {row.benchmark} {row.metric.capitalize()}"
     sentences = [
-        f"{claim}: {figure(row.estimate, row.metric, '+')} {score}{' over the curve' * over_curve} "
+        f"{claim}: {format_score(row.estimate, row.metric, '+')} {score}{' over the curve' * over_curve} "
         f"(95% interval {_interval(row)}, with {'paired' if row.seeds_paired else 'unpaired'} seeds)."
     ]
     if row.seed_variance_known:
@@ -142,7 +144,7 @@ def latex(table: pd.DataFrame, metrics: Sequence[str], caption: str, show_captio
         r"\midrule",
     ]
     for method, rows in table.groupby("method", sort=False):
-        figures = map(figure, rows[list(metrics)].to_numpy().ravel(), cycle(metrics))
+        figures = map(format_score, rows[list(metrics)].to_numpy().ravel(), cycle(metrics))
         lines.append(" & ".join([method.translate(escapes), _step(rows["step"].iloc[0]), *figures]) + r" \\")
     lines += [r"\bottomrule", r"\end{tabular}"]
     if show_caption:  # as a row, it would stretch a narrow table to its own length
@@ -158,7 +160,7 @@ def csv(frame: pd.DataFrame) -> str:
 
 
 def _interval(row: Any) -> str:
-    return f"{figure(row.low, row.metric, '+')} to {figure(row.high, row.metric, '+')}"
+    return f"{format_score(row.low, row.metric, '+')} to {format_score(row.high, row.metric, '+')}"
 
 
 def _step(step: float) -> str:

@@ -42,7 +42,7 @@ def config_changes(before: Mapping[str, Any], after: Mapping[str, Any], defaults
 
 
 def schedule_end(config: Mapping[str, Any]) -> int | None:
-    """A falling rate makes the last step a setting of every step."""
+    """The step at which a decaying learning rate ends, which affects every step. None for a constant rate."""
     model = config.get("model", {})
     schedule = (model.get("init_args", model).get("optimizer") or {}).get("schedule", "constant")
     return None if schedule == "constant" else config["trainer"]["max_steps"]
@@ -57,13 +57,13 @@ def of_training(lines: Iterable[str]) -> list[str]:
 
 
 def of_scoring(lines: Iterable[str]) -> list[str]:
-    """A benchmark that is dropped leaves the others' scores as they are."""
+    """The changes that alter validation scores. Dropping a benchmark leaves the others' as they are."""
     dropped = re.compile(r"problems\..* -> None$")
     return [line for line in lines if _SCORING.match(key_of(line)) and not dropped.match(line)]
 
 
 def training_changes(info: Mapping[str, Any]) -> dict[int, list[str]]:
-    """By the step after which they took effect. One that was taken back before another step is none."""
+    """Changes to training, by the step after which they took effect. One undone at the same step is left out."""
     by_key: dict[tuple[int, str], list[str]] = {}
     for entry in info.get("changes", ()):
         for line in of_training(entry["changed"]) if entry["step"] > 0 else ():
@@ -75,7 +75,7 @@ def training_changes(info: Mapping[str, Any]) -> dict[int, list[str]]:
     return found
 
 
-def scored_otherwise_until(info: Mapping[str, Any], benchmark: str | None = None) -> int:
+def last_outdated_validation(info: Mapping[str, Any], benchmark: str | None = None) -> int:
     """The last step at which a benchmark, by default any, was validated in another way than it is now, or -1."""
     another = re.compile(rf"(problems|contents\.data)\.validation\.(?!{re.escape(benchmark or '')}[.:])")
     steps = (

@@ -1,4 +1,4 @@
-"""A run that was made before a setting existed counts as having its default, which newer runs record."""
+"""Filling in the defaults that newer runs record, for settings that did not exist when an older run was made."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ Defaults = Mapping[str, Mapping[str, Any]]
 
 
 def known_defaults(infos: Iterable[Mapping[str, Any]]) -> Defaults:
-    """All that these runs recorded. Where they disagree, the first holds."""
+    """The defaults that these runs recorded. Where they disagree, the first holds."""
     known: dict[str, dict[str, Any]] = {}
     for info in infos:
         for owner, values in info.get("defaults", {}).items():
@@ -17,7 +17,7 @@ def known_defaults(infos: Iterable[Mapping[str, Any]]) -> Defaults:
 
 
 def with_defaults(settings: Any, defaults: Defaults, key: str = "") -> Any:
-    """`settings` is a config, or its part at the dotted `key`. A list's items have the list's key."""
+    """A config, or its part at the dotted `key`, with missing settings added. A list's items have the list's key."""
     if isinstance(settings, list):
         return [with_defaults(item, defaults, key) for item in settings]
     if not isinstance(settings, Mapping):

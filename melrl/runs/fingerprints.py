@@ -10,12 +10,12 @@ NAMELESS = re.compile(rf"{IN_PYTHON}|<lambda>|<locals>")
 
 
 def fingerprints(info: Mapping[str, Any]) -> dict[str, str]:
-    """By the dotted key of their setting. Before format 3, only the base had one."""
+    """A run's fingerprints, by their setting's dotted key. Before format 3, only the base model had one."""
     return {"model.name": info.get("model", {}).get("fingerprint"), **info.get("fingerprints", {})}
 
 
 def conflict(found: Iterable[str | None]) -> bool:
-    """Whether they show different things. Those of code compare only within one version of Python."""
+    """Whether the fingerprints show different things. Those of code compare only within one version of Python."""
     known = {each for each in found if each and each != UNKNOWN}
     return len(known) > len({python_of(each) for each in known})
 

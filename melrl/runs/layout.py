@@ -46,7 +46,7 @@ def check_format(version: int, path: Path) -> None:
 
 
 def partial_of(path: Path) -> Path:
-    """Beside its target, since a rename is atomic only within one file system."""
+    """The temporary name for `path`. It lies beside it, since a rename is atomic only within one file system."""
     return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
 
 
@@ -65,7 +65,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def replace_folder(whole: Path, path: Path) -> None:
-    """No rename replaces a folder, so the old one steps aside. After a kill in between, `put_back` brings it back."""
+    """Move the folder `whole` to `path`. No rename replaces a folder, so the old one is first moved aside."""
     aside = path.with_name(f".{path.name}{REPLACED_SUFFIX}")
     if path.exists():
         remove(aside)
@@ -75,6 +75,7 @@ def replace_folder(whole: Path, path: Path) -> None:
 
 
 def put_back(folder: Path) -> None:
+    """Restore each folder that a kill left aside in the middle of `replace_folder`."""
     for aside in folder.glob(f".*{REPLACED_SUFFIX}"):
         path = aside.with_name(aside.stem.removeprefix("."))
         if path.exists():
@@ -84,7 +85,7 @@ def put_back(folder: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """A folder first loses its name, so that a kill leaves no half of it under that name."""
+    """Delete a file or folder. A folder is renamed first, so that a kill leaves no half of it under its name."""
     if not path.is_dir() or path.is_symlink():
         path.unlink(missing_ok=True)
     elif path.suffix == PARTIAL_SUFFIX:
@@ -101,6 +102,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def naming_the_disk(folder: Path) -> Iterator[None]:
+    """Turn an OSError, such as a full disk, into a message that names the folder."""
     try:
         yield
     except OSError as error:

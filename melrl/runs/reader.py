@@ -13,7 +13,7 @@ import yaml
 from melrl.credentials import hidden, is_secret
 from melrl.errors import MelrlError, require
 from melrl.runs import layout
-from melrl.runs.changes import key_of, scored_otherwise_until
+from melrl.runs.changes import key_of, last_outdated_validation
 from melrl.text import read_text
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Run:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         require(layout.is_run(self.path), f"{self.path} is not a run folder: it has no {layout.INFO}.")
-        with naming_damage(self.path / layout.INFO):
+        with _reporting_corruption(self.path / layout.INFO):
             layout.check_format(self.info["format_version"], self.path)
 
     def __repr__(self) -> str:
@@ -35,14 +35,14 @@ class Run:
     @property
     def info(self) -> dict[str, Any]:
         """`run.json`: the format version, library versions, hardware and data fingerprints."""
-        with naming_damage(self.path / layout.INFO):
+        with _reporting_corruption(self.path / layout.INFO):
             info = dict(json.loads((self.path / layout.INFO).read_text(encoding="utf-8")))
             return _without_old_secrets(info) if info["format_version"] < 3 else info
 
     @property
     def config(self) -> dict[str, Any]:
         """`config.yaml`: every setting of the run. One that a later release added has the value that the run had."""
-        with naming_damage(self.path / layout.CONFIG):
+        with _reporting_corruption(self.path / layout.CONFIG):
             config = hidden(dict(yaml.safe_load(io.StringIO(read_text(self.path / layout.CONFIG)))))
         config.get("model", {}).get("optimizer", {}).setdefault("schedule", "constant")
         config.get("model", {}).get("compute", {}).setdefault("compile_decoder", False)
@@ -54,7 +54,7 @@ class Run:
 
         if not (self.path / layout.METRICS).is_file():
             return pd.DataFrame(index=pd.Index([], name="step", dtype=int))
-        with naming_damage(self.path / layout.METRICS):
+        with _reporting_corruption(self.path / layout.METRICS):
             lines = io.BytesIO(b"".join(whole_lines(self.path / layout.METRICS)))
             table = pd.read_csv(lines, dtype={"step": int})
             return table.apply(pd.to_numeric).set_index("step")
@@ -80,7 +80,7 @@ class Run:
 
 
 def _without_old_secrets(info: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 wrote secrets down, and took a new one for a change of the run."""
+    """Hide the secrets that formats 1 and 2 wrote down, and drop the changes that were only a new secret."""
     info |= hidden({key: info[key] for key in ("evaluation", "defaults") if key in info})
     for entry in info.get("changes", ()):
         lines = ((line, line.rpartition(" -> ")[2].strip("'")) for line in entry["changed"])
@@ -89,11 +89,11 @@ def _without_old_secrets(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def comparable_metrics(run: Run) -> "pd.DataFrame":
-    """Without the scores from before a resume changed how they are made. Averages are over today's benchmarks."""
+    """The metrics without the scores from before a resume changed validation. Averages cover today's benchmarks."""
     metrics, info = run.metrics(), run.info
     benchmarks = info.get("data", {}).get("validation") or {}
     for column in metrics.filter(regex="^val/"):
-        until = scored_otherwise_until(info, column.split("/")[1])
+        until = last_outdated_validation(info, column.split("/")[1])
         metrics[column] = metrics[column].where(metrics.index > until)
     for column in metrics.filter(regex="^val/average/") if benchmarks else ():
         parts = [column.replace("/average/", f"/{name}/", 1) for name in benchmarks]
@@ -102,21 +102,21 @@ def comparable_metrics(run: Run) -> "pd.DataFrame":
 
 
 def whole_lines(path: Path) -> Iterator[bytes]:
-    """A last line with no newline is still being written, or was torn by a kill."""
+    """The lines that end in a newline. A last one without is still being written, or was torn by a kill."""
     with path.open("rb") as lines:
         yield from (line for line in lines if line.endswith(b"\n"))
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     for number, line in enumerate(whole_lines(path), start=1):
-        with naming_damage(f"{path}, line {number}"):
+        with _reporting_corruption(f"{path}, line {number}"):
             row = dict(json.loads(line))
             row["step"] = operator.index(row["step"])
         yield row
 
 
 @contextmanager
-def naming_damage(place: Path | str) -> Iterator[None]:
+def _reporting_corruption(place: Path | str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, KeyError, RecursionError, yaml.YAMLError) as error:

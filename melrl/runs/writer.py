@@ -134,14 +134,17 @@ def _json_lines(step: int, rows: Iterable[Row]) -> str:
 
 
 def check_logs(run: Run) -> None:
-    """Before a resume changes anything, so that it is not stopped halfway by a file that it cannot rewind."""
+    """Refuse a run whose logs are damaged, so that its resume does not stop halfway through rewinding them."""
     run.metrics()
     for path in _record_files(run.path, records_of(run)):
         deque(read_rows(path), maxlen=0)
 
 
 def records_of(run: Run) -> dict[str, list[str]]:
-    """For run.json. Formats 1 and 2 listed none, so another file there is the run's only once it writes that again."""
+    """The entries of run.json that name the run's record files.
+
+    Formats 1 and 2 listed none, so an unusual file there counts as the run's only once the run writes it again.
+    """
     if (info := run.info)["format_version"] >= 3:
         return {key: info[key] for key in ("records", "unlisted_records") if key in info}
     names = sorted(path.stem for path in run.path.glob("*.jsonl"))

@@ -101,7 +101,7 @@ def _opened(run: Run | str | Path) -> Run:
 
 
 def _checkpoint(run: Run, step: int | str) -> dict[str, Any]:
-    """A run that was killed, or is still going, has trained past its last checkpoint."""
+    """Read a checkpoint, and warn if the run has trained past its last one, as after a kill."""
     checkpoint = read_checkpoint(find_checkpoint(run.path, step))
     saved, trained = checkpoint["counters"]["step"], max(run.metrics().index, default=0)
     if step == "last" and saved < trained:
@@ -134,7 +134,7 @@ def _message(policy: Policy, question: str) -> str:
 
 
 def _model_card(policy: Policy, checkpoint: Mapping[str, Any], run: Run, distance: float | None) -> str:
-    """It is made to be published, so it holds settings and nothing from the training data."""
+    """The export's README. It may be published, so it holds settings and nothing from the training data."""
     settings, prompter = policy.settings, policy.prompter
     if (system := settings.prompt.system) and json.dumps(system) not in json.dumps(run.config["data"]):
         prompter = prompter.with_format(replace(settings.prompt, system="SYSTEM MESSAGE OF THE TRAINING DATA"))
@@ -179,6 +179,6 @@ A reply ends at {" or ".join(_quoted(repr(ending)) for ending in endings)}.
 
 
 def _quoted(text: str, block: bool = False) -> str:
-    """As Markdown code, between more backticks than the text has in a row."""
+    """The text as Markdown code, between more backticks than the text has in a row."""
     ticks = "`" * (max(map(len, re.findall("`+", text)), default=0) + (4 if block else 1))
     return f"{ticks}text\n{text}\n{ticks}" if block else f"{ticks}{text}{ticks}"

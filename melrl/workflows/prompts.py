@@ -13,14 +13,14 @@ from melrl.records import Problem
 from melrl.training.sources import Posed
 
 
-class Shown(NamedTuple):
+class RenderedPrompt(NamedTuple):
     problem: Problem
     text: str
     tokens: int
 
 
-def prompts_of(configs: Sequence[str], source: Source | None) -> Iterator[tuple[ProblemSet, Iterator[Shown]]]:
-    """For each source of the configs, or for `source` in their place."""
+def prompts_of(configs: Sequence[str], source: Source | None) -> Iterator[tuple[ProblemSet, Iterator[RenderedPrompt]]]:
+    """The problems and prompts of each source of the configs, or of `source` in their place."""
     parsed = parse("plan", to_arguments(configs, None, None))
     data, name = parsed.datamodule, parsed.model.name
     own = [*((each, "train") for each in data.training_sources), *((each, "test") for each in data.validation)]
@@ -31,10 +31,10 @@ def prompts_of(configs: Sequence[str], source: Source | None) -> Iterator[tuple[
     for each, split in [(source, "train")] if source else own:
         posed = Posed.load(each, split, data.reward, data.prompt)
         posed.check(prompter)
-        yield posed.problems, _shown(posed, prompter)
+        yield posed.problems, _rendered(posed, prompter)
 
 
-def _shown(posed: Posed, prompter: Prompter) -> Iterator[Shown]:
+def _rendered(posed: Posed, prompter: Prompter) -> Iterator[RenderedPrompt]:
     for problem in posed.problems:
         tokens = posed.task.encode(prompter, problem)
-        yield Shown(problem, prompter.decode(tokens), len(tokens))
+        yield RenderedPrompt(problem, prompter.decode(tokens), len(tokens))

@@ -10,7 +10,7 @@ from melrl.records import Problem, html_panels
 
 @dataclass(frozen=True)
 class MetaExperience:
-    """The analyst fills in the text, and the validator the verdict.
+    """A wrong and a right solution with their analysis. The analyst fills in the text, the validator the verdict.
 
     Attributes:
         problem: The problem of the pair.

@@ -14,7 +14,7 @@ from melrl.prompt_format import fill
 
 
 class Validator(ABC):
-    """MEL asks for the hints, checks them for leaks, and then asks for the verdicts."""
+    """Decides which analyses to keep. MEL asks it for the hints, checks them for leaks, then asks for verdicts."""
 
     def hints(self, experiences: Sequence[MetaExperience], actor: Actor) -> list[str]:
         """The text that each replay is given. By default, the whole analysis."""
@@ -112,7 +112,7 @@ class StrictReplay(Replay):
 
 
 def with_unaided_rates(experiences: Sequence[MetaExperience], actor: Actor, count: int) -> list[MetaExperience]:
-    """Fresh attempts at each replayed problem. Its group's own rate is biased, having been picked for being mixed."""
+    """Add each replayed problem's pass rate on fresh attempts. Its group's is biased, being picked as mixed."""
     problems = list(dict.fromkeys(e.problem for e in experiences if e.replays and e.unaided is None))
     with actor.phase("unaided"):
         rates = {g.problem: fmean(c.correct for c in g.completions) for g in actor.attempt(problems, count=count)}

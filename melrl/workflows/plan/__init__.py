@@ -22,7 +22,7 @@ from melrl.training import flags
 from melrl.training.callbacks.saving import BYTES_PER_WEIGHT
 from melrl.training.describe import uses_reference
 from melrl.training.strategy import ShardedStrategy
-from melrl.workflows.plan.memory import FP32, USABLE, Job
+from melrl.workflows.plan.memory import FP32, USABLE, JobSpec
 from melrl.workflows.plan.remedies import remedies
 
 USUAL_GPU_GB = 80.0
@@ -31,7 +31,7 @@ USUAL_GPU_GB = 80.0
 @dataclass(frozen=True)
 class RunPlan:
     name: str
-    job: Job
+    job: JobSpec
     checkpoints: int
 
     def text(self) -> str:
@@ -72,7 +72,7 @@ class RunPlan:
 
 
 def plan(arguments: Sequence[str], device_gb: float | None, prompt_tokens: int) -> RunPlan:
-    """`arguments` are those of `melrl fit`."""
+    """Estimate the run that `melrl fit` would make from these arguments."""
     require(device_gb is None or 0 < device_gb < float("inf"), f"--device_gb must be positive, not {device_gb}.")
     require(prompt_tokens >= 1, f"--prompt_tokens must be at least 1, not {prompt_tokens}.")
     cli: Any = parse("plan", arguments)
@@ -87,7 +87,7 @@ def plan(arguments: Sequence[str], device_gb: float | None, prompt_tokens: int) 
     defaults: Any = budgets_for(device_bytes if on_gpu else None, dtype)
     teachers = teachers_of(model.objective)
     others = {os.path.expanduser(teacher.model) for teacher in teachers if teacher.is_another_model}
-    job = Job(
+    job = JobSpec(
         model=Footprint.of(model.name, model.lora, model.adapter, compute.fast_path),
         on_gpu=on_gpu,
         device_bytes=device_bytes,
@@ -140,7 +140,7 @@ def _count(devices: int | list[int] | str) -> int:
 
 
 def _longest_after_the_prompt(objective: Any, max_new_tokens: int) -> int:
-    """MEL learns an analysis after two solutions."""
+    """The most tokens after a prompt in an update. For MEL, that is two solutions and an analysis."""
     if not isinstance(objective, MEL):
         return max_new_tokens
     analysis = getattr(objective.analyst, "max_tokens", 3 * getattr(objective.analyst, "part_tokens", max_new_tokens))

@@ -13,7 +13,7 @@ USABLE = 0.9  # of a device; the rest is for the driver, the communication libra
 QUANTIZED_BYTES = {"4bit": 0.5 + FP32 / 64, "8bit": 1.0}
 
 
-class Use(NamedTuple):
+class PhaseBytes(NamedTuple):
     """Bytes in each phase of a step."""
 
     sampling: float = 0.0
@@ -21,7 +21,7 @@ class Use(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     """The settings that decide memory.
 
     Attributes:
@@ -63,7 +63,7 @@ class Job:
     def trained(self) -> int:
         return self.model.weights if self.all_weights else self.model.adapter
 
-    def parts(self) -> dict[str, Use]:
+    def parts(self) -> dict[str, PhaseBytes]:
         shards = self.ranks if self.sharded else 1
         trained = FP32 * self.trained / (shards if self.all_weights else 1)
         weights = trained + self._other_weights() / shards
@@ -72,31 +72,33 @@ class Job:
         teachers = self.averages * trained + self.itemsize * self.teacher_weights / shards
         stays = self.vllm and not self.server_sleeps
         held = {
-            "weights": Use(weights, weights),
-            "gradients": Use(buckets, trained + buckets + self._unreduced_gradients()),
-            "optimiser": Use(2 * trained, 2 * trained),
-            "reference": Use(reference, reference),
-            **({"teachers": Use(teachers, teachers)} if teachers else {}),
-            "activations": Use(update=self._activations()),
-            "copies of weights": Use(self._sampled_copy(), self._gathered_layers() + stays * self._sampled_copy()),
+            "weights": PhaseBytes(weights, weights),
+            "gradients": PhaseBytes(buckets, trained + buckets + self._unreduced_gradients()),
+            "optimiser": PhaseBytes(2 * trained, 2 * trained),
+            "reference": PhaseBytes(reference, reference),
+            **({"teachers": PhaseBytes(teachers, teachers)} if teachers else {}),
+            "activations": PhaseBytes(update=self._activations()),
+            "copies of weights": PhaseBytes(
+                self._sampled_copy(), self._gathered_layers() + stays * self._sampled_copy()
+            ),
         }
         cache = self._cache(sum(use.sampling for use in held.values()))
-        return held | {"cache": Use(cache, stays * cache)}
+        return held | {"cache": PhaseBytes(cache, stays * cache)}
 
     def host_bytes(self) -> float:
-        """Each sleeping engine parks its weights there, and all weights pass through it at a sync."""
+        """Host memory: the weights of each sleeping engine, and a copy of all weights during a sync."""
         parked = self.devices // self.server_gpus if self.server_gpus and self.server_sleeps else 0
         return self.vllm * (parked + self.all_weights) * self.itemsize * self.model.weights
 
-    def total(self) -> Use:
-        return Use(*map(sum, zip(*self.parts().values(), strict=True)))
+    def total(self) -> PhaseBytes:
+        return PhaseBytes(*map(sum, zip(*self.parts().values(), strict=True)))
 
     def excess(self) -> float:
         """Bytes over what the device can give, in both phases together."""
         return sum(max(0.0, phase - USABLE * self.device_bytes) for phase in self.total())
 
     def _other_weights(self) -> float:
-        """The frozen base, or the rounded copy that an unsharded model computes with."""
+        """Bytes of the frozen base, or of the rounded copy that an unsharded model computes with."""
         model = self.model
         if self.all_weights:
             return 0 if self.sharded or self.itemsize == FP32 else self.itemsize * model.weights
@@ -104,7 +106,10 @@ class Job:
         return self.itemsize * model.outside_layers + in_layers * (model.weights - model.outside_layers)
 
     def _unreduced_gradients(self) -> float:
-        """The head's is whole for all of a backward pass. At its end, FSDP widens it and the embeddings' to fp32."""
+        """Bytes of the gradients that are not yet reduced over the ranks.
+
+        The head's is whole for all of a backward pass. At its end, FSDP widens it and the embeddings' to fp32.
+        """
         if not self.all_weights:
             return 0
         head = self.itemsize * self.model.vocabulary * self.model.width
@@ -114,7 +119,7 @@ class Job:
         return head + layer + max(0, FP32 * self.model.outside_layers - self._activations())
 
     def _gathered_layers(self) -> float:
-        """The embeddings and head, the layer that runs, and the next one."""
+        """Bytes that FSDP holds gathered: the embeddings and head, the layer that runs, and the next one."""
         return self.sharded * self.itemsize * (self.model.outside_layers + 2 * self.model.largest_layer)
 
     def _activations(self) -> float:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from melrl.workflows.plan.memory import USABLE, Job
+from melrl.workflows.plan.memory import USABLE, JobSpec
 
 GPUS_IN_A_MACHINE, MOST_GPUS = 8, 256
 
 
-def remedies(start: Job) -> list[str] | None:
+def remedies(start: JobSpec) -> list[str] | None:
     """Flags that together make it fit, or None if there are none."""
     job = start
     while job.excess():
@@ -24,8 +24,8 @@ def remedies(start: Job) -> list[str] | None:
     return [f"--{key}={value}" for key, value in _flags(job).items() if value != before[key]]
 
 
-def _changes(job: Job) -> Iterator[dict[str, Any]]:
-    """The cheapest first."""
+def _changes(job: JobSpec) -> Iterator[dict[str, Any]]:
+    """Changes that may save memory, the cheapest first."""
     yield {"server_sleeps": True}
     yield {"micro_batch_tokens": max(job.longest, job.micro_batch_tokens // 2)}
     yield {"gradient_checkpointing": True}
@@ -41,7 +41,7 @@ def _changes(job: Job) -> Iterator[dict[str, Any]]:
         yield {"sharded": True, **more}
 
 
-def _flags(job: Job) -> dict[str, Any]:
+def _flags(job: JobSpec) -> dict[str, Any]:
     return {
         "model.compute.micro_batch_tokens": job.micro_batch_tokens,
         "model.compute.gradient_checkpointing": str(job.gradient_checkpointing).lower(),

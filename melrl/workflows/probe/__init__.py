@@ -22,7 +22,7 @@ from melrl.training.describe import defaults_of
 from melrl.training.module import PolicyModule
 from melrl.training.trainer import Trainer
 from melrl.workflows.probe.folder import ProbeFolder
-from melrl.workflows.probe.trial import Donor, try_lessons
+from melrl.workflows.probe.trial import ProblemHint, try_lessons
 
 log = logging.getLogger("melrl")
 PROBLEMS = 256
@@ -82,7 +82,7 @@ def probe(
 
 
 class _Prober:
-    """Only rank 0 has the folder."""
+    """Takes each step's rollouts in place of an update, and tries their lessons. Only rank 0 has the folder."""
 
     def __init__(self, open_folder: Callable[[], ProbeFolder], mel: MEL, steps: int, attempts: int) -> None:
         self._open_folder, self._mel, self._steps, self._attempts = open_folder, mel, steps, attempts
@@ -98,32 +98,32 @@ class _Prober:
         self._closing.close()
 
     def steps_left(self, module: PolicyModule, data: RolloutDataModule) -> range:
-        """Those that a run would take next, for at most one pass over its problems."""
+        """The steps still to probe: those that a run would take next, for at most one pass over its problems."""
         train, checkpoint, self._start = data.mixture.summary(), module.trainer.ckpt_path, module.counters.step
         self._steps = min(self._steps, math.ceil(train["problems"] / data.problems_per_step))
         self._subject = {"model": module.name, "step": self._start, "train": train["name"], "attempts": self._attempts}
         loaded = {
             "model": {"fingerprint": module.policy.base_fingerprint, "dtype": module.policy.settings.dtype},
             "train": train["fingerprint"],
-            "checkpoint": _last_written(checkpoint),
-            "adapter": _last_written(module.adapter),
+            "checkpoint": _last_modified(checkpoint),
+            "adapter": _last_modified(module.adapter),
             "step": self._start,
         }
 
-        def resume() -> tuple[int, list[Donor]]:
+        def resume() -> tuple[int, list[ProblemHint]]:
             done = min(self._folder.begin(loaded), self._steps)
-            return done, [donor for number in range(done) for donor in _donors(self._folder.batch(number + 1))]
+            return done, [donor for number in range(done) for donor in _hints(self._folder.batch(number + 1))]
 
-        done, self._donors = module.ranks.from_first(resume)
+        done, self._hints = module.ranks.from_first(resume)
         if done:
             log.info("Resuming after batch %d of %d", done, self._steps)
         return range(self._start + done + 1, self._start + self._steps + 1)
 
     def take(self, rollouts: Rollouts) -> None:
         actor, number = rollouts.actor, rollouts.actor.step - self._start
-        batch = try_lessons(self._mel, rollouts.groups, actor, self._attempts, self._donors)
+        batch = try_lessons(self._mel, rollouts.groups, actor, self._attempts, self._hints)
         actor.ranks.from_first(lambda: self._folder.add(number, batch))
-        self._donors += _donors(batch)
+        self._hints += _hints(batch)
         log.info("batch %d/%d  mixed groups %d  lessons %d", number, self._steps, batch["mixed"], len(batch["lessons"]))
 
     def report(self) -> LessonReport:
@@ -132,13 +132,13 @@ class _Prober:
         return report
 
 
-def _last_written(path: str | Path | None) -> str | None:
-    """Tells weights from others that are later saved in their place, without reading them all."""
+def _last_modified(path: str | Path | None) -> str | None:
+    """When weights were saved, which tells them from later ones at the same path without reading them."""
     if path is None or not Path(path).exists():
         return None
     times = [file.stat().st_mtime for file in (Path(path), *Path(path).rglob("*")) if file.is_file()]
     return f"saved {datetime.fromtimestamp(max(times, default=0), UTC):%Y-%m-%d %H:%M:%S}"
 
 
-def _donors(batch: Mapping[str, Any]) -> list[Donor]:
+def _hints(batch: Mapping[str, Any]) -> list[ProblemHint]:
     return [(lesson["problem_id"], lesson["hint"]) for lesson in batch["lessons"]]

@@ -8,11 +8,11 @@ from melrl.engine.actor import PolicyActor
 from melrl.objectives import MEL, MetaExperience, Replay, ShuffledReplay
 from melrl.records import Group
 
-Donor = tuple[str, str]  # a problem's id, and the hint of one of its lessons
+ProblemHint = tuple[str, str]  # a problem's id, and the hint of one of its lessons
 
 
 def try_lessons(
-    mel: MEL, groups: Sequence[Group], actor: PolicyActor, attempts: int, earlier: Sequence[Donor]
+    mel: MEL, groups: Sequence[Group], actor: PolicyActor, attempts: int, earlier: Sequence[ProblemHint]
 ) -> dict[str, Any]:
     """The batch's record. The attempts with no lesson are fresh, since a group was picked for being mixed."""
     validator = mel.validator if isinstance(mel.validator, Replay) else Replay()
@@ -29,9 +29,9 @@ def try_lessons(
     replay_tokens = actor.generated_tokens - rollout_tokens - analysis_tokens
     lessons = [each for each in replayed if each.replays]
 
-    donors = [*earlier, *((each.problem.id, each.hint) for each in lessons)]
+    pool = [*earlier, *((each.problem.id, each.hint) for each in lessons)]
     with actor.phase("replay with another lesson"):
-        swapped = validator.replay([_with_another_hint(each, donors, actor) for each in lessons], actor, attempts)
+        swapped = validator.replay([_with_another_hint(each, pool, actor) for each in lessons], actor, attempts)
     with actor.phase("replay with no lesson"):
         problems = list({each.problem.id: each.problem for each in lessons}.values())
         unaided = {group.problem.id: group for group in actor.attempt(problems, count=attempts)}
@@ -56,6 +56,6 @@ def try_lessons(
     }
 
 
-def _with_another_hint(lesson: MetaExperience, donors: Sequence[Donor], actor: PolicyActor) -> MetaExperience:
-    hints = [hint for problem, hint in donors if problem != lesson.problem.id]
+def _with_another_hint(lesson: MetaExperience, pool: Sequence[ProblemHint], actor: PolicyActor) -> MetaExperience:
+    hints = [hint for problem, hint in pool if problem != lesson.problem.id]
     return replace(lesson, hint=actor.random.choice(hints) if hints else "", replays=())

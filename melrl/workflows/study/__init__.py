@@ -19,10 +19,10 @@ from melrl.workflows.study.arms import (
     check_comparable,
     check_grid,
     check_same_problems,
-    over_grid,
-    plain_arm,
+    expand_grid,
+    method_arm,
 )
-from melrl.workflows.study.jobs import Job, Slot, run_all, share_out
+from melrl.workflows.study.jobs import Job, Slot, assign_slots, run_all
 
 log = logging.getLogger("melrl")
 
@@ -63,7 +63,7 @@ def study(
         devices: The GPUs to share out between them. By default, all.
     """
     out, grid, shared = Path(out).expanduser(), grid or {}, to_arguments(config, overrides, None)
-    plain = [plain_arm(method, shared) for method in methods]
+    plain = [method_arm(method, shared) for method in methods]
     names = {arm.method for arm in plain}
     require(bool(methods) and len(names) == len(methods), "A study needs methods, each with a name of its own.")
     for each in (seeds, seeds if sweep_seeds is None else sweep_seeds):
@@ -76,15 +76,15 @@ def study(
         not (equal_tokens and grid) or "GRPO" in methods, "The equal-token arm takes its setting from GRPO: add it."
     )
     check_grid(grid, overrides or {}, plain)
-    arms = [arm for method in plain for arm in over_grid(method, grid)]
+    arms = [arm for method in plain for arm in expand_grid(method, grid)]
     check_comparable(arms, primary)
-    falls = any(arm.parsed.model.optimizer.schedule != "constant" for arm in arms)
-    require(not (equal_tokens and falls), "The equal-token arm has no set last step: use a constant schedule.")
+    decays = any(arm.parsed.model.optimizer.schedule != "constant" for arm in arms)
+    require(not (equal_tokens and decays), "The equal-token arm has no set last step: use a constant schedule.")
     slots = _slots(arms, jobs, devices)
 
     if holdout:
         arms = _choose(arms, out / "sweep", sweep_seeds or seeds, holdout, primary, slots)
-    controls = [arm for arm in arms if arm.method == "GRPO"] or [plain_arm("GRPO", shared)]
+    controls = [arm for arm in arms if arm.method == "GRPO"] or [method_arm("GRPO", shared)]
     folders = _train(arms, controls if equal_tokens else [], out, seeds, slots)
     comparison, candidates = compare(folders, primary=primary), [_candidate(arm, out, seeds) for arm in arms]
     if holdout:
@@ -103,7 +103,7 @@ def study(
 def _slots(arms: Sequence[Arm], jobs: int | None, devices: Sequence[int]) -> list[Slot]:
     trainers, models = [arm.parsed.trainer for arm in arms], [arm.parsed.model for arm in arms]
     on_gpu = trainers[0].strategy.root_device.type == "cuda"
-    slots = share_out(jobs, devices, max(trainer.num_devices for trainer in trainers), on_gpu)
+    slots = assign_slots(jobs, devices, max(trainer.num_devices for trainer in trainers), on_gpu)
     clash = len(slots) > 1 and any(model.lora is None and getattr(model.sampler, "url", None) for model in models)
     require(not clash, "Runs that train all weights cannot share a vLLM server. Take out its url, or run one job.")
     return slots
@@ -122,7 +122,7 @@ def _choose(
     _, metric, over_curve = Primary.parse(primary)
     sweep = Sweep([_candidate(arm, out, seeds) for arm in trials], metric + CURVE * over_curve)
     sweep.save(out)
-    sweep.warn_of_doubts()
+    sweep.warn_of_ties_and_edges()
     losers = [arm for index, arm in enumerate(contested) if index not in sweep.best]
     return [arm for arm in arms if arm not in losers]
 
@@ -140,7 +140,7 @@ def _candidate(arm: Arm, out: Path, seeds: Sequence[int]) -> Candidate:
 def _train(
     arms: Sequence[Arm], controls: Sequence[Arm], out: Path, seeds: Sequence[int], slots: Sequence[Slot]
 ) -> list[Path]:
-    """`controls` are trained again, each with the token budget of the first MEL arm that agrees with its setting."""
+    """Train each arm on each seed. Each of `controls` trains again, with the token budget of the closest MEL arm."""
     planned = []
     for seed in seeds:  # seed by seed, so that an unfinished study is still balanced
         planned += [(arm, Job(arm.folder(out, seed), seed, arm.arguments)) for arm in arms]

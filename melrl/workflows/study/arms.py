@@ -52,7 +52,7 @@ class Arm:
         return out / "-".join([self.method + suffix, *safe, f"seed{seed}"])
 
     def require_same_settings(self, folder: Path, seed: int) -> None:
-        """More steps may be asked for, and whatever else changes no result."""
+        """Refuse a run in `folder` that has other settings, apart from more steps and what changes no result."""
         if is_run(folder):
             defaults = defaults_of(self.parsed.model, self.parsed.datamodule, self.parsed.trainer)
             lines = config_changes(Run(folder).config, self.config | {"seed_everything": seed}, defaults)
@@ -61,7 +61,7 @@ class Arm:
             require(not lines, f"{folder} was made with other settings ({changes}). Give the study a new folder.")
 
 
-def plain_arm(method: str, shared: Sequence[str]) -> Arm:
+def method_arm(method: str, shared: Sequence[str]) -> Arm:
     if method in packaged_configs() or method.endswith((".yaml", ".yml")):
         return Arm(Path(method).stem, {}, [*shared, f"--config={method}"])
     return Arm(method.rpartition(".")[2], {}, [*shared, f"--{OBJECTIVE}={method}"])
@@ -75,13 +75,13 @@ def check_grid(grid: Grid, overrides: Mapping[str, Any], methods: Sequence[Arm])
         require(key != "seed_everything", "A study's seeds have an option of their own: take them out of the grid.")
         require(key != OBJECTIVE, f"A study's methods have an option of their own: take {key} out of the grid.")
         require(not INCIDENTAL.match(key), f"{key} cannot be in the grid: runs that differ only in it are one method.")
-        require(any(_takes(arm, key) for arm in methods), f"No method of the study has the setting {key}.")
+        require(any(_has_setting(arm, key) for arm in methods), f"No method of the study has the setting {key}.")
     limits.require_within("The grid's number of settings", math.prod(map(len, grid.values())), 1, limits.GRID)
 
 
-def over_grid(arm: Arm, grid: Grid) -> list[Arm]:
-    """A method is not swept over another objective's settings."""
-    keys = [key for key in grid if _takes(arm, key)]
+def expand_grid(arm: Arm, grid: Grid) -> list[Arm]:
+    """An arm for each combination of the grid's values, leaving out the settings that its objective lacks."""
+    keys = [key for key in grid if _has_setting(arm, key)]
     for key in (key for key in grid if key not in keys):
         log.warning("%s has no setting %s, so it is not swept over that.", arm.method, key)
     settings = (dict(zip(keys, map(as_typed, values), strict=True)) for values in product(*(grid[key] for key in keys)))
@@ -91,7 +91,7 @@ def over_grid(arm: Arm, grid: Grid) -> list[Arm]:
     return arms
 
 
-def _takes(arm: Arm, key: str) -> bool:
+def _has_setting(arm: Arm, key: str) -> bool:
     if not key.startswith(f"{OBJECTIVE}."):
         return True
     spec = describe(arm.parsed.model.objective)
@@ -104,7 +104,7 @@ def _takes(arm: Arm, key: str) -> bool:
 
 
 def check_comparable(arms: Sequence[Arm], primary: str) -> None:
-    """What `compare` would refuse only after hours of training."""
+    """Refuse now what `compare` would refuse after hours of training."""
     (benchmark, metric, _), data = Primary.parse(primary), arms[0].parsed.datamodule
     for each in (arm.parsed.datamodule for arm in arms):
         require(bool(each.validation or each.holdout), "A study compares validation scores: set data.validation.")

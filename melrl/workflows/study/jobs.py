@@ -36,7 +36,7 @@ class Job:
     arguments_from: Callable[[Path], list[str]] | None = None  # more of them, which depend on that run
 
 
-def share_out(jobs: int | None, devices: Sequence[int], ranks: int, on_gpu: bool) -> list[Slot]:
+def assign_slots(jobs: int | None, devices: Sequence[int], ranks: int, on_gpu: bool) -> list[Slot]:
     """A slot for each job that runs at a time. A run takes `ranks` processes."""
     require(on_gpu or not devices, "A study's devices are GPUs, and its runs use none. On a CPU, set only its jobs.")
     jobs = max(len(devices) // ranks, 1) if jobs is None else jobs
@@ -61,7 +61,7 @@ def share_out(jobs: int | None, devices: Sequence[int], ranks: int, on_gpu: bool
 
 
 def run_all(jobs: Sequence[Job], slots: Sequence[Slot]) -> None:
-    """In their order, as far as their dependencies allow. After a failure or a signal, the others save and stop."""
+    """Run the jobs in order, as their dependencies allow. After a failure or a signal, the others save and stop."""
     waiting, done = list(jobs), set[Path | None]([None])
     running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
     failures: list[str] = []
@@ -104,11 +104,13 @@ def _start(job: Job, slot: Slot, to_log: bool) -> subprocess.Popen[bytes]:
     placing = [f"--seed_everything={job.seed}", f"--trainer.default_root_dir={job.folder}", "--ckpt_path=last"]
     command = [sys.executable, "-m", "melrl", "fit", *job.arguments, *later, *placing]
     # However the study dies, Linux then tells the run to save and stop.
-    tether = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM) if sys.platform == "linux" else None
+    die_with_parent = (
+        partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM) if sys.platform == "linux" else None
+    )
     with layout.naming_the_disk(job.folder):
         if to_log:
             job.folder.mkdir(parents=True, exist_ok=True)
         with (job.folder / layout.JOB_LOG).open("ab") if to_log else nullcontext() as log:
             return subprocess.Popen(  # standard output is for the comparison
-                command, stdout=subprocess.DEVNULL, stderr=log, env={**os.environ, **slot}, preexec_fn=tether
+                command, stdout=subprocess.DEVNULL, stderr=log, env={**os.environ, **slot}, preexec_fn=die_with_parent
             )

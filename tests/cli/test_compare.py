@@ -1,4 +1,5 @@
 import json
+import shutil
 
 from melrl.cli import main
 from tests.report.synthetic_runs import write_run
@@ -25,8 +26,8 @@ def test_a_folder_that_is_no_run_gets_one_message(tmp_path, capsys):
 
 def test_a_report_among_the_runs_is_passed_over(tmp_path, capsys):
     run = write_run(tmp_path / "run", steps=0, samples=0, benchmarks={"quiz": 1})
-    for out in (tmp_path / "report", run):  # a run that holds a report is still a run
-        assert main(["compare", str(run), "--out", str(out)]) == 0
+    assert main(["compare", str(run), "--out", str(tmp_path / "report")]) == 0
+    shutil.copy(tmp_path / "report/report.html", run)  # a run that holds a report is still a run
     alone = capsys.readouterr().out
     assert main(["compare", *map(str, tmp_path.iterdir())]) == 0
-    assert capsys.readouterr().out * 2 == alone
+    assert capsys.readouterr().out == alone

@@ -3,8 +3,7 @@ import sys
 
 import pytest
 
-import melrl
-from tests.support import TOY_CHARACTERS, toy_config
+from tests.report.synthetic_runs import write_run
 
 CHECK = """
 import sys
@@ -19,11 +18,9 @@ finally:
 @pytest.mark.parametrize(
     "arguments", ["--help", "data arithmetic", "grade responses.jsonl", "compare run --out report", "export --help"]
 )
-def test_commands_without_a_model_do_not_import_torch(arguments, tmp_path, tiny_model):
+def test_commands_without_a_model_do_not_import_torch(arguments, tmp_path):
     (tmp_path / "responses.jsonl").write_text('{"gold": "1/2", "response": "\\\\boxed{0.5}"}\n')
-    if "run" in arguments:
-        config = toy_config(tmp_path, tiny_model(characters=TOY_CHARACTERS), max_steps=1)
-        melrl.fit(config, {"trainer.default_root_dir": tmp_path / "run"})
+    write_run(tmp_path / "run", steps=0, samples=0, benchmarks={"quiz": 1})
     result = subprocess.run(
         [sys.executable, "-c", CHECK, *arguments.split()], cwd=tmp_path, capture_output=True, text=True
     )

@@ -9,10 +9,16 @@ from melrl import objectives
 from melrl.cli import main
 from melrl.config.cli import parse
 from melrl.config.packaged import packaged_configs
+from tests.support import slow
 
 OVERLAYS = [name for name in packaged_configs() if name.startswith("mel-")]
 WHOLE = [name for name in packaged_configs() if name not in (*OVERLAYS, "vllm")]
 HERE = ["--trainer.devices=1", "--trainer.accelerator=cpu"]
+
+
+def cases(names):
+    """The quick tier takes one config of each family."""
+    return [name if name in ("quickstart", "paper-8b", "reproduce-8b") else slow(name) for name in names]
 
 
 def settings(*arguments):
@@ -46,7 +52,7 @@ def test_the_promised_configs_are_packaged():
     assert {"quickstart", "svamp", "one-gpu", "mel-strict", *sized} <= {*WHOLE, *OVERLAYS}
 
 
-@pytest.mark.parametrize("name", [name for name in WHOLE if name != "countdown"])
+@pytest.mark.parametrize("name", cases(name for name in WHOLE if name != "countdown"))
 def test_one_flag_gives_mels_base_and_changes_nothing_else(name, tmp_path):
     mel = settings("--config", name)
     (tmp_path / "saved.yaml").write_text(yaml.safe_dump(mel))
@@ -247,7 +253,7 @@ def test_benchmarks_need_no_brackets_and_can_be_added_to():
     assert data.validation == ["math500", "aime24", "amc23"]
 
 
-@pytest.mark.parametrize("name", [name for name in WHOLE if not name.startswith("reproduce-")])
+@pytest.mark.parametrize("name", cases(name for name in WHOLE if not name.startswith("reproduce-")))
 def test_the_vllm_overlay_changes_the_sampler_alone(name, tmp_path):
     before, after = settings("--config", name), settings("--config", name, "--config=vllm")
     (tmp_path / "saved.yaml").write_text(yaml.safe_dump(after))

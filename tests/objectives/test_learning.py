@@ -12,7 +12,7 @@ from melrl.objectives import MEL, FreeAnalyst, Replay
 from melrl.objectives.base import make_plan
 from melrl.sampling.builtin import LocalSampler
 from melrl.testing import check_objective
-from tests.support import TOY_CHARACTERS, make_policy, run_update, toy_reward
+from tests.support import TOY_CHARACTERS, make_policy, run_update, slow, toy_reward
 
 BASES = ["GRPO", "RFT", "ReinforcePlusPlus", "DrGRPO", "RLOO", "GSPO", "DAPO", "DynamicSampling", "CISPO"]
 PROBLEMS = [Problem(str(size), "ab" * size, "a") for size in range(1, 5)]
@@ -44,7 +44,7 @@ def gain(model, objective, sign):
     return reward() - before
 
 
-@pytest.mark.parametrize("name", [*BASES, "MEL"])
+@pytest.mark.parametrize("name", ["GRPO", *map(slow, [*BASES[1:], "MEL"])])
 def test_the_reward_rises_and_falls_when_the_sign_is_flipped(tiny_model, name):
     model = tiny_model(characters=TOY_CHARACTERS)
     assert gain(model, build(name), sign=1) > 0.2

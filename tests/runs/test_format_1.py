@@ -13,6 +13,8 @@ from melrl.config.cli import parse
 from melrl.policy.prompts import Prompter
 from tests.support import last_adapter
 
+pytestmark = pytest.mark.usefixtures("no_curves")
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):

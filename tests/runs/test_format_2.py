@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM
 import melrl
 from tests.support import last_adapter
 
+pytestmark = pytest.mark.usefixtures("no_curves")
+
 HERE = Path(__file__).parent
 
 

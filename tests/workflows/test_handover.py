@@ -12,21 +12,25 @@ from melrl.config.cli import parse
 from melrl.policy.backend import Continuation
 from melrl.policy.loading import load_base
 from melrl.policy.settings import PolicySettings
-from tests.support import DEVICE, TOY_CHARACTERS, literal_logprobs
+from tests.support import DEVICE, ONE_STEP, TOY_CHARACTERS, literal_logprobs, slow
+
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 ITEM = Continuation((1, 4, 5, 6), (4, 4, 5, 2))
+UNTRAINED = ONE_STEP | {"trainer__max_steps": 0}
 
 
 def train(toy, *flags):
     """The run, and the log-probs that its policy gave in training."""
-    cli = parse("fit", [f"--config={toy}", "--model.optimizer.learning_rate=0.02", *flags])
+    short = ["--model.objective=GRPO", "--data.validation=[]"]
+    cli = parse("fit", [f"--config={toy}", "--model.optimizer.learning_rate=0.02", *short, *flags])
     run = cli.trainer.fit(cli.model, cli.datamodule)
     (trained,), (untrained,) = cli.model.policy.logprobs([ITEM]), cli.model.policy.reference_logprobs([ITEM])
     assert (trained - untrained).abs().max() > 0.2
     return run, trained
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 1e-4), ("4bit", 1e-4), ("8bit", 0.1)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 1e-4), ("4bit", 1e-4), slow("8bit", 0.1)])
 def test_exports_give_the_logprobs_of_training(toy, capsys, quantization, tolerance):
     run, trained = train(toy, f"--model.quantization={quantization or 'null'}")
     assert main(["export", str(run.path), "adapter"]) == main(["export", str(run.path), "merged", "--merge"]) == 0
@@ -47,7 +51,7 @@ def test_exports_give_the_logprobs_of_training(toy, capsys, quantization, tolera
 
 
 def test_a_bf16_run_is_merged_in_fp32_and_its_card_gives_the_prompt_format(fit, tmp_path):
-    run = fit(model__dtype="bfloat16", data__prompt={"system": "Be brief", "instruction": "Say a."})
+    run = fit(**ONE_STEP, model__dtype="bfloat16", data__prompt={"system": "Be brief", "instruction": "Say a."})
     assert 0 < melrl.export(run, "merged", merge=True) < 0.2
     assert AutoModelForCausalLM.from_pretrained("merged").dtype == torch.float32
     assert "<s>s:Be brief<turn>u:QUESTION\nSay a.<turn>a:" in (tmp_path / "merged" / "README.md").read_text()
@@ -82,7 +86,7 @@ def test_a_merge_that_fails_its_check_writes_nothing(finished, tmp_path, monkeyp
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("4bit", 1e-4), ("8bit", 0.1)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [("4bit", 1e-4), slow("8bit", 0.1)])
 def test_a_merge_expands_a_base_that_is_stored_quantised(toy, tiny_model, quantization, tolerance):
     source = tiny_model(characters=TOY_CHARACTERS)
     load_base(PolicySettings(source, None, quantization, "float32"), DEVICE).save_pretrained("stored")
@@ -98,10 +102,10 @@ def test_a_card_holds_no_training_data_and_its_prompt_stays_in_its_fence(fit, tm
     (tmp_path / "chats.json").write_text(json.dumps([{"messages": chat} for chat in chats]))
     for limit in (1, 2):
         source = {"path": "chats.json", "verbatim": True, "limit": limit}
-        run = fit(str(limit), data__train=source, trainer__max_steps=0)
+        run = fit(str(limit), data__train=source, **UNTRAINED)
         melrl.export(run, f"rows{limit}")
         assert "private" not in (tmp_path / f"rows{limit}/README.md").read_text()
     assert melrl.load(run)._policy.settings.prompt.system is None  # no one row's message is the run's format
-    melrl.export(fit(data__prompt__system="a\n`````\n# b", trainer__max_steps=0), "own")
+    melrl.export(fit(data__prompt__system="a\n`````\n# b", **UNTRAINED), "own")
     before, inside, _ = (tmp_path / "own/README.md").read_text().split("`" * 9)
     assert "`````\n# b" in inside and "# b" not in before

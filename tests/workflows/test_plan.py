@@ -3,10 +3,9 @@ import shlex
 import pytest
 from transformers import Qwen3Config
 
-import melrl
 from melrl.cli import main
 from melrl.workflows.plan import plan
-from tests.support import last_checkpoint
+from tests.support import ONE_STEP, last_checkpoint
 
 # The shapes in Qwen3's config files: width, MLP, layers, heads, tied. Then the counts of weights that they give.
 QWEN3 = {4: (2560, 9728, 36, 32, True), 8: (4096, 12288, 36, 32, False), 14: (5120, 17408, 40, 40, False)}
@@ -56,11 +55,10 @@ def test_a_job_that_no_flag_helps_says_so():
     assert "Choose a smaller model" in plan(["--config=reproduce-14b", qwen3(14)], 2, 512).text()
 
 
-@pytest.mark.parametrize("flags", [[], ["--model.lora=null"]])
-def test_the_planned_weights_are_those_of_the_run(toy, flags):
-    assert main(["fit", f"--config={toy}", "--trainer.max_steps=1", "--trainer.default_root_dir=run", *flags]) == 0
-    trained = last_checkpoint(melrl.Run("run").path)["state_dict"].values()
-    assert plan(["--config=run/config.yaml"], None, 8).job.trained == sum(weight.numel() for weight in trained)
+def test_the_planned_weights_are_those_of_the_run(finished, fit):
+    for run in (finished, fit(**ONE_STEP, model__lora=None)):
+        trained = sum(weight.numel() for weight in last_checkpoint(run.path)["state_dict"].values())
+        assert plan([f"--config={run.path}/config.yaml"], None, 8).job.trained == trained
 
 
 @pytest.mark.parametrize(("flag", "held"), [("--model.objective.base.kl_weight=0.1", 0.25), ("--seed_everything=1", 0)])

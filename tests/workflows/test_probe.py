@@ -12,7 +12,7 @@ import melrl
 from melrl.cli import main
 from melrl.errors import MelrlError
 from melrl.objectives import Analyst
-from tests.support import toy_reward
+from tests.support import slow, toy_reward
 
 
 class Telling(Analyst):
@@ -119,9 +119,11 @@ def test_other_weights_in_a_checkpoints_place_are_refused_and_leaving_it_out_is_
     assert "step: 0" in melrl.probe(run / "config.yaml", "start", problems=1).text() and "starting model" in caplog.text
 
 
-@pytest.mark.parametrize("lora", [{"rank": 2}, None])
+@pytest.mark.parametrize("lora", [{"rank": 2}, slow(None)])
 def test_a_checkpoint_is_probed_on_its_own_weights_and_its_next_problems(fit, lora, capsys):
-    shorter, longer = (fit(f"run{steps}", model__lora=lora, trainer__max_steps=steps) for steps in (2, 3))
+    shorter, longer = (
+        fit(f"run{steps}", model__lora=lora, data__validation=[], trainer__max_steps=steps) for steps in (2, 3)
+    )
     assert main(["probe", f"--config={shorter.path}/config.yaml", "--ckpt_path=last", "--out=out", "--problems=3"]) == 0
     written = longer.records("experiences").query("step == 3 and outcome in ('kept', 'rejected')")
     assert [each["text"] for each in lessons("out")] == list(written["text"]) != []

@@ -12,7 +12,7 @@ from melrl.cli.study import _axis
 from melrl.config.cli import parse
 from melrl.errors import MelrlError
 from melrl.report.sweep import Candidate, Sweep
-from melrl.workflows.study.jobs import share_out
+from melrl.workflows.study.jobs import assign_slots
 from tests.report.synthetic_runs import write_run
 
 RATE, WEIGHT = "model.optimizer.learning_rate", "model.objective.weight"
@@ -77,9 +77,9 @@ def test_a_grids_values_are_split_at_the_commas_between_them():
 def test_gpus_are_shared_out_among_those_that_are_visible(jobs, devices, ranks, shares, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "4,5,6,7"})
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in share_out(jobs, devices, ranks, True)] == shares
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in assign_slots(jobs, devices, ranks, True)] == shares
     with pytest.raises(MelrlError, match="from 0 to 3"):
-        share_out(jobs, [0, 4], ranks, True)
+        assign_slots(jobs, [0, 4], ranks, True)
 
 
 def test_a_holdout_is_the_same_for_every_seed_and_holds_no_benchmarks_problem(toy):
@@ -109,7 +109,7 @@ def test_a_sweep_finds_each_methods_best_setting_and_says_when_it_is_at_the_edge
         ],
         "avg@k",
     )
-    sweep.warn_of_doubts()
+    sweep.warn_of_ties_and_edges()
     assert sweep.best == [1, 5] and "MEL's best" in caplog.text and "GRPO's best" not in caplog.text
     (axes,) = sweep.chart().axes
     assert [score for line in axes.lines for score in line.get_ydata()] == list(sweep.table["score"])
@@ -118,7 +118,7 @@ def test_a_sweep_finds_each_methods_best_setting_and_says_when_it_is_at_the_edge
 
 def test_a_tie_is_reported_and_seeds_that_differ_otherwise_are_refused(tmp_path, caplog):
     first, other = write_run(tmp_path / "a"), write_run(tmp_path / "b", seed=1, info={"data.train.fingerprint": "new"})
-    Sweep([Candidate("GRPO", {RATE: rate}, [first]) for rate in "12"], "pass@1").warn_of_doubts()
+    Sweep([Candidate("GRPO", {RATE: rate}, [first]) for rate in "12"], "pass@1").warn_of_ties_and_edges()
     assert "GRPO's best settings tie" in caplog.text
     with pytest.raises(MelrlError, match="were trained differently"):
         Sweep([Candidate("GRPO", {RATE: "1"}, [first, other])], "pass@1")
@@ -131,7 +131,7 @@ def test_each_setting_meets_the_baselines_objective_at_that_setting(tmp_path):
     assert "GRPO (learning_rate=2)" in rivals["MEL (learning_rate=2)"] - rivals["MEL (learning_rate=1)"]
 
 
-def test_no_setting_is_chosen_from_runs_that_ran_out_of_time(toy, monkeypatch):
+def test_no_setting_is_chosen_from_runs_that_ran_out_of_time(toy, monkeypatch, no_curves):
     def run_here(jobs, slots):
         for job in jobs:
             assert main(["fit", *job.arguments, f"--trainer.default_root_dir={job.folder}"]) == 0

@@ -49,7 +49,7 @@ class Arguments:
                 self.files.append(find_config(text))
                 self._add_file(self.files[-1])
             elif text is not None and (section := flag[2:].removesuffix(".class_path")) in SECTIONS:
-                self._add_config(flag, {section: read_yaml(text, flag)})
+                self._add_config(flag, {section: read_yaml(text, flag) if "{" in text else text})
             else:
                 self._add_flag(flag, text)
 

@@ -65,11 +65,11 @@ def _apply_flag(parser: ArgumentParser, namespace: Namespace, flag: str, text: s
 
 def _merge(parser: ArgumentParser, namespace: Namespace, settings: dict[str, Any]) -> None:
     def prepared(value: Any, key: str) -> Any:
-        is_text = isinstance(value, str)
-        require(not (is_text and key in (parser.groups or ())), f"{key} takes settings. A file goes after --config.")
+        if key in (parser.groups or ()):
+            require(isinstance(value, dict | None), f"{key} takes settings, in braces. A file goes after --config.")
         if key in (TRAIN, VALIDATION) and isinstance(value, list):
             namespace[key] = []  # or each source would keep the fields of the one whose place it takes
-        if is_text and _has_class(namespace, key) and _is_class_name(value):
+        if isinstance(value, str) and _has_class(namespace, key) and _is_class_name(value):
             value = {"class_path": value}
         if not isinstance(value, dict):
             return value

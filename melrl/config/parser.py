@@ -22,7 +22,7 @@ class Parser(LightningArgumentParser):
     """jsonargparse also makes one of these for the arguments of each class that is chosen."""
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs | {"allow_abbrev": False})
+        super().__init__(**kwargs, allow_abbrev=False)
 
     def format_help(self, *args: Any, **kwargs: Any) -> str:
         return hide(super().format_help(*args, **kwargs))

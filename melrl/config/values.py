@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import yaml
-from jsonargparse import get_loader, set_dumper, set_loader
+from jsonargparse import get_loader, set_dumper, set_loader, set_parsing_settings
 
 from melrl.credentials import hidden
 
@@ -46,5 +46,6 @@ def _load(text: str) -> Any:
     return typed
 
 
+set_parsing_settings(instantiate_subclass_spec_in_any=True)  # a user's argument with no type may take a class too
 set_loader(MODE, _load, (yaml.YAMLError,))
 set_dumper(MODE, lambda settings: _HEADER + yaml.safe_dump(hidden(settings), sort_keys=False, allow_unicode=True))

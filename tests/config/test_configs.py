@@ -188,6 +188,7 @@ def test_mel_takes_every_base_from_yaml(base, tmp_path):
         ("--trainer.max_steps", "expected one argument"),
         ("quickstart", "quickstart follows no flag"),
         ("--data.prompt=prompt.yaml", "A file goes after --config"),
+        ("--data.prompt=3", "data.prompt takes settings"),
         ("--ckpt_path=last", "needs a run folder"),
         ("--ckpt_path=missing.ckpt", "does not exist"),
     ],

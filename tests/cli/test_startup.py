@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests.report.synthetic_runs import write_run
+from tests.support import slow
 
 CHECK = """
 import sys
@@ -16,7 +17,8 @@ finally:
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--help", "data arithmetic", "grade responses.jsonl", "compare run --out report", "export --help"]
+    "arguments",
+    ["--help", "data arithmetic", "grade responses.jsonl", "export --help", slow("compare run --out report")],
 )
 def test_commands_without_a_model_do_not_import_torch(arguments, tmp_path):
     (tmp_path / "responses.jsonl").write_text('{"gold": "1/2", "response": "\\\\boxed{0.5}"}\n')

@@ -119,7 +119,9 @@ def test_an_overlay_changes_one_part_of_mel_and_keeps_the_rest(overlay):
     assert new["validator"]["init_args"].get("prompt") in (None, old["validator"]["init_args"]["prompt"])
 
 
-@pytest.mark.parametrize("base", ["RFT", "ReinforcePlusPlus", "DrGRPO", "RLOO", "GSPO", "DAPO", "DynamicSampling"])
+@pytest.mark.parametrize(
+    "base", ["RFT", "DynamicSampling", *map(slow, ["ReinforcePlusPlus", "DrGRPO", "RLOO", "GSPO", "DAPO"])]
+)
 def test_mel_takes_every_base_from_yaml(base, tmp_path):
     (tmp_path / "base.yaml").write_text(f"model: {{objective: {{class_path: MEL, init_args: {{base: {base}}}}}}}")
     parsed = parse("fit", ["--config=quickstart", "--config=base.yaml"]).model.objective.base
@@ -264,18 +266,8 @@ def test_the_vllm_overlay_changes_the_sampler_alone(name, tmp_path):
     assert after | {"model": after["model"] | {"sampler": None}} == before
 
 
-TEXTS = [
-    "Reply so: a number",
-    "- be brief",
-    "{a} [b]",
-    "2026-01-01",
-    "yes",
-    "007",
-    "# A tutor",
-    "~",
-    "[INST]",
-    '{"a":1}',
-]
+TEXTS = ["Reply so: a number", "007", "[INST]", '{"a":1}']
+TEXTS += map(slow, ["- be brief", "{a} [b]", "2026-01-01", "yes", "# A tutor", "~"])
 
 
 @pytest.mark.parametrize("text", TEXTS)

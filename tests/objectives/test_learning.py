@@ -73,7 +73,7 @@ def test_mel_learns_through_its_nll_term_alone(tiny_model):
     assert gain(model, mel(0.0), sign=1) == 0
 
 
-@pytest.mark.parametrize("name", BASES)
+@pytest.mark.parametrize("name", ["GRPO", "RFT", *(slow(name) for name in BASES[2:])])
 def test_mel_passes_the_check_over_every_base(name):
     base = build(name)
     if hasattr(base, "kl_weight"):

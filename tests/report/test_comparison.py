@@ -66,19 +66,19 @@ def test_a_large_gain_gets_the_headline(runs, comparison):
 
 
 def test_seeds_are_paired_only_where_the_methods_share_them_and_their_problems(runs, comparison, tmp_path):
-    def paired(folders, **options):
-        found = compare(folders, **options)
+    def paired(found):
         (flag,) = found.differences.query("against == 'GRPO'")["seeds_paired"].unique()
         assert f"with {'paired' if flag else 'unpaired'} seeds" in found.verdicts[0]
         return flag
 
     shuffled = runs["MEL"][::-1] + runs["GRPO"]
-    assert paired(shuffled) and compare(shuffled).differences.equals(comparison.differences)
-    assert not paired(shuffled, pair_seeds=False) and not paired(shuffled[1:])
-    assert "seeds [0, 1] and GRPO [0, 1, 2], so they are not paired" in compare(shuffled[1:]).notes[0]
-    assert not paired(runs["GRPO"][:2] + runs["MEL"][1:])
+    assert paired(comparison) and compare(shuffled).differences.equals(comparison.differences)
+    fewer = compare(shuffled[1:])
+    assert not paired(compare(shuffled, pair_seeds=False)) and not paired(fewer)
+    assert "seeds [0, 1] and GRPO [0, 1, 2], so they are not paired" in fewer.notes[0]
+    assert not paired(compare(runs["GRPO"][:2] + runs["MEL"][1:]))
     elsewhere = [write_run(tmp_path / str(s), "MEL", s, info={"data.train.fingerprint": "other"}) for s in range(3)]
-    assert not paired(elsewhere + runs["GRPO"], names={str(runs["GRPO"][0]): "GRPO"})
+    assert not paired(compare(elsewhere + runs["GRPO"], names={str(runs["GRPO"][0]): "GRPO"}))
 
 
 def test_the_mean_over_the_curve_takes_the_shared_steps_after_the_start(runs, tmp_path):

@@ -39,6 +39,7 @@ def test_a_gain_that_any_lesson_gives_is_not_credited_to_the_lessons():
     assert "prompt may be the cause" in summary["verdict"] and "lessons help it" not in summary["verdict"]
 
 
+@pytest.mark.slow
 def test_the_intervals_hold_the_true_gain_and_the_true_share_kept_by_chance():
     random, held = np.random.default_rng(0), []
     for _ in range(150):

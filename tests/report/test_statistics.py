@@ -8,7 +8,7 @@ from benchmarks.coverage import LARGE, MODERATE, Scenario, simulate
 from melrl.report.statistics import Contrast, difference, standard_error
 
 
-@pytest.mark.parametrize("problems", [30, 500])
+@pytest.mark.parametrize("problems", [30, pytest.param(500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed_sd", [0.0, LARGE])
 def test_intervals_from_three_seeds_cover_a_known_difference_and_are_not_vacuous(problems, seed_sd):
     found = simulate(Scenario((problems,), (seed_sd, seed_sd)), studies=1500)
@@ -18,6 +18,7 @@ def test_intervals_from_three_seeds_cover_a_known_difference_and_are_not_vacuous
 
 @pytest.mark.parametrize("shared_sd", [0.0, LARGE])
 @pytest.mark.parametrize("seed_sd", [0.0, MODERATE, LARGE])
+@pytest.mark.slow
 def test_paired_intervals_cover_a_known_difference_with_or_without_a_shared_seed_effect(seed_sd, shared_sd):
     scenario = Scenario((300,), (seed_sd, seed_sd), shared_sd=shared_sd, pair_seeds=True)
     found = simulate(scenario, studies=1500)
@@ -74,6 +75,7 @@ def test_many_seeds_do_not_make_a_handful_of_problems_enough():
     assert study(100, problems).difference().detectable == pytest.approx(0.04, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_average_counts_a_seed_effect_that_benchmarks_share():
     assert simulate(Scenario((100,) * 4, (LARGE, LARGE)), studies=800)["coverage"] >= 0.93
 

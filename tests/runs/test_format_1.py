@@ -34,6 +34,7 @@ def test_it_opens_whole(run):
     assert melrl.export(run, "merged", merge=True) < 1e-3
 
 
+@pytest.mark.slow
 def test_it_resumes_and_compares(run):
     before = run.metrics()
     other = melrl.fit("run/config.yaml", {"model.objective": "GRPO"})
@@ -53,6 +54,7 @@ def test_a_resume_trains_as_an_unbroken_run_and_is_the_same_method(run, monkeypa
     torch.testing.assert_close(last_adapter(run.path), last_adapter(whole.path), rtol=0, atol=1e-5)
 
 
+@pytest.mark.filterwarnings(r"ignore:`isinstance\(treespec, LeafSpec\)`")  # within Lightning
 def test_lightning_loads_and_resumes_its_checkpoint(run):
     path = "run/checkpoints/step-000002.ckpt"
     model = melrl.PolicyModule.load_from_checkpoint(path)

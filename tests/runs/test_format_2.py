@@ -8,20 +8,21 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import melrl
-from tests.support import last_adapter
+from tests.support import last_adapter, slow
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=["lora", "all-weights"])
+@pytest.fixture
 def run(request):
     shutil.copytree(HERE / "format-1/model", "model")
     shutil.copy(HERE / "format-1/problems.jsonl", ".")
     return melrl.Run(shutil.copytree(HERE / "format-2" / request.param, "run"))
 
 
+@pytest.mark.parametrize("run", ["lora", "all-weights"], indirect=True)
 def test_it_opens_and_exports_whole(run):
     assert run.info["format_version"] == 2
     assert list(run.metrics().index) == [0, 1, 2]
@@ -34,6 +35,7 @@ def test_it_opens_and_exports_whole(run):
     torch.testing.assert_close(exported, module.policy.model(input_ids=ids.to(module.policy.device)).logits.cpu())
 
 
+@pytest.mark.parametrize("run", ["lora", slow("all-weights")], indirect=True)
 def test_a_resume_trains_as_an_unbroken_run_and_is_the_same_method(run):
     before = run.metrics()
     whole = melrl.fit("run/config.yaml", {"trainer.max_steps": 3})

@@ -70,7 +70,8 @@ def test_an_export_overwrites_nothing_and_names_the_steps_that_exist(finished):
         melrl.export(finished, "out", step=3)
 
 
-@pytest.mark.parametrize("end", ["lm_head", "embed_tokens"])
+@pytest.mark.filterwarnings("ignore:.*`tie_word_embeddings=True`")  # PEFT's advice on the very case under test
+@pytest.mark.parametrize("end", ["lm_head", slow("embed_tokens")])
 def test_a_merge_unties_an_adapted_head_from_the_embeddings(toy, tiny_model, end):
     tied = tiny_model(characters=TOY_CHARACTERS, tie_word_embeddings=True)
     run, trained = train(toy, f"--model.name={tied}", f"--model.lora.targets=[q_proj,v_proj,{end}]")

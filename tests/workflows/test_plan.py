@@ -5,7 +5,7 @@ from transformers import Qwen3Config
 
 from melrl.cli import main
 from melrl.workflows.plan import plan
-from tests.support import ONE_STEP, last_checkpoint
+from tests.support import ONE_STEP, last_checkpoint, slow
 
 # The shapes in Qwen3's config files: width, MLP, layers, heads, tied. Then the counts of weights that they give.
 QWEN3 = {4: (2560, 9728, 36, 32, True), 8: (4096, 12288, 36, 32, False), 14: (5120, 17408, 40, 40, False)}
@@ -20,7 +20,7 @@ def qwen3(size):
     return "--model.name=qwen"
 
 
-@pytest.mark.parametrize("size", QWEN3)
+@pytest.mark.parametrize("size", [slow(4), slow(8), 14])
 def test_each_reproduce_config_fits_8_gpus_of_80_gb(size, capsys):
     arguments = [f"--config=reproduce-{size}b", qwen3(size)]
     job = plan(arguments, 80, 512).job

@@ -46,7 +46,7 @@ def importable(monkeypatch):
 )
 def test_a_mistake_is_refused_before_anything_trains(toy, options, cause):
     with pytest.raises(MelrlError, match=cause):
-        melrl.study(toy, "study", **options)
+        melrl.study(toy, "study", methods=["MEL"], **options)
     assert not Path("study").exists()
 
 

@@ -15,7 +15,7 @@ from melrl.objectives import NLLLoss, Sample, Term
 from melrl.policy.backend import memory_costs
 from melrl.policy.kinds import load_policy
 from melrl.policy.policy import PolicySettings
-from melrl.sampling.base import Request, Sampling, Site
+from melrl.sampling.base import Request, SamplerContext, Sampling
 from melrl.sampling.builtin import LocalSampler
 from melrl.testing import write_tiny_model
 
@@ -75,7 +75,8 @@ def on_vllm(settings: PolicySettings, ids: torch.Tensor, program: str) -> tuple[
 
     sampler.check()
     try:
-        sampler.start(policy, Site(Ranks(), gpus=[0] if ids.is_cuda else []))
+        sampler.start(policy, SamplerContext(Ranks(), gpus=[0] if ids.is_cuda else []))
+        sampler.sync()
         decoding = timed(lambda: sampler.sample(requests, sampling, lambda _: None), ids.device)
         return decoding[0], timed(sync, ids.device)[0]
     finally:

@@ -76,7 +76,7 @@ class PolicyActor:
     def attempt_sets(
         self, sets: Mapping[str, Sequence[Problem]], count: int, top_p: float = 1.0, top_k: int | None = None
     ) -> dict[str, list[Group]]:
-        """In one generation. Each set has random numbers of its own, whichever others are there."""
+        """Attempt several sets in one generation. A set's random numbers do not depend on the others."""
         problems = [problem for members in sets.values() for problem in members]
         seeds = [
             (*self.seed, zlib.crc32(name.encode()), self.step, 1, index)
@@ -106,7 +106,12 @@ class PolicyActor:
         return self.policy.prompter.decode(tokens)
 
     def fits(self, prompt: Prompt, new_tokens: int | None = None) -> bool:
-        return self.policy.fits(self._tokens(prompt), self.max_new_tokens if new_tokens is None else new_tokens)
+        new_tokens = self.max_new_tokens if new_tokens is None else new_tokens
+        return len(self._tokens(prompt)) + new_tokens <= self.context_length
+
+    @property
+    def context_length(self) -> int:
+        return min(self.policy.context_length, self.sampler.context_length)
 
     @torch.no_grad()
     def logprobs(self, completions: Sequence[Completion], *, reference: bool = False) -> list[Tensor]:
@@ -151,6 +156,7 @@ class PolicyActor:
         problems: Sequence[Problem] | None,
         seeds: Sequence[tuple[int, ...]] = (),
     ) -> list[tuple[Completion, ...]]:
+        """Sample `count` completions of each prompt, and grade them if there are `problems`. Every rank gets all."""
         self._calls += 1
         seeds = seeds or [(*self.seed, self.step, self._calls, index) for index in range(len(prompts))]
 
@@ -158,12 +164,16 @@ class PolicyActor:
             return self.sampler.sample(requests, replace(sampling, stop=sampling.stop + stops), self.monitor.tick)
 
         def work(indices: Sequence[int]) -> list[tuple[Completion, ...]]:
-            posed = {
-                index: problems[index] if problems else getattr(prompts[index], "problem", None) for index in indices
-            }
-            encoded = {index: self._tokens(prompts[index], posed[index]) for index in indices}
+            problem_of = {i: problems[i] if problems else getattr(prompts[i], "problem", None) for i in indices}
+            encoded = {i: self._tokens(prompts[i], problem_of[i]) for i in indices}
+            longest = max(map(len, encoded.values()), default=0)
+            require(
+                not encoded or longest + sampling.max_new_tokens <= self.context_length,
+                f"A prompt of {longest} tokens and {sampling.max_new_tokens} new ones do not fit the model's context "
+                f"of {self.context_length}.",
+            )
             requests = [Request(encoded[i], (*seeds[i], sample)) for i in indices for sample in range(count)]
-            stops = [self._task(posed[i]).stops(self.policy.prompter) for i in indices for _ in range(count)]
+            stops = [self._task(problem_of[i]).stops(self.policy.prompter) for i in indices for _ in range(count)]
             completions = _by_key(stops, requests, sample)
             completions = mark_open_thinking(self.policy.prompter, completions)
             if problems is not None and completions:

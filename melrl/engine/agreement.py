@@ -13,15 +13,15 @@ MOST_ROWS = 16
 
 
 def check_before_sampling(actor: PolicyActor) -> None:
-    """On a few tokens, before any score comes from this sampler."""
-    context = actor.policy.context_length
+    """Sample a few tokens and check them, so that no score comes from a sampler that is wrong."""
+    context = actor.context_length
     prompts = [actor.encode(text)[: context // 2] for text in PROMPTS]
     trial = replace(actor, temperature=1.0)
     check_rollouts(trial, trial.complete(prompts, max_new_tokens=min(NEW_TOKENS, context // 2)))
 
 
 def check_rollouts(actor: PolicyActor, completions: Sequence[Completion]) -> None:
-    """These must come from the current weights. The longest are scored, where a fault in positions shows most."""
+    """Stop if the policy scores these, its latest samples, unlike the sampler. A fault shows most in the longest."""
     longest = sorted(completions, key=lambda each: -len(each.prompt_tokens) - len(each.tokens))[:MOST_ROWS]
     gap, allowed, policy = actor.logprob_gap(longest), actor.sampler.largest_gap, actor.policy
 

@@ -16,7 +16,7 @@ from melrl.policy.readout import Details, Scores
 LOGPROB_GAP, RATIO_CLIPPED = "train/logprob_gap", "train/sampler_ratio_clipped"
 
 
-class Use(NamedTuple):
+class TermShare(NamedTuple):
     """One term's claim on a sequence. Several terms share one forward pass."""
 
     term: Term
@@ -32,9 +32,9 @@ class Measured(NamedTuple):
 
 @dataclass(eq=False)
 class MicroBatch:
-    """What is scored ahead is kept only on the rank that trains on it."""
+    """The sequences of one forward pass. Scores taken ahead of it are kept only on the rank that trains on it."""
 
-    uses: dict[Continuation, list[Use]]
+    uses: dict[Continuation, list[TermShare]]
     old: list[Tensor] | None = None
     reference: list[Tensor] | None = None
     top_ids: list[Tensor] | None = None  # [tokens, top_k]
@@ -53,8 +53,8 @@ class MicroBatch:
         """A sample counts once, however many terms use it."""
         return sum(sum({id(use.sample): use.sample.length for use in uses}.values()) for uses in self.uses.values())
 
-    def lessons(self, teacher: Teacher) -> list[tuple[int, Continuation]]:
-        """Each sequence's place here, and the same as the teacher reads it."""
+    def teacher_inputs(self, teacher: Teacher) -> list[tuple[int, Continuation]]:
+        """Each sequence that this teacher scores: its index here, and its tokens after the teacher's prompt."""
         rows = enumerate(self.uses.items())
         found = (
             (at, _as_taught(item, use)) for at, (item, uses) in rows for use in uses if use.term.teacher == teacher
@@ -62,16 +62,16 @@ class MicroBatch:
         return list(dict.fromkeys(found))
 
     def ask(self, teacher: Teacher, score: Score) -> None:
-        """Its answers wait on the CPU, since a step's can be gigabytes."""
-        lessons = self.lessons(teacher)
-        ids = torch.cat([self.top_ids[at] for at, _ in lessons]) if teacher.top_k and self.top_ids else None
-        for (at, item), scores in zip(lessons, _scores(score, [item for _, item in lessons], False, ids), strict=True):
+        """Store the teacher's scores, on the CPU, since a step's can be gigabytes."""
+        inputs = self.teacher_inputs(teacher)
+        ids = torch.cat([self.top_ids[at] for at, _ in inputs]) if teacher.top_k and self.top_ids else None
+        for (at, item), scores in zip(inputs, _scores(score, [item for _, item in inputs], False, ids), strict=True):
             self.taught[teacher, at, item] = Scores(
                 scores.sampled.cpu(), None, None if ids is None else cast(Tensor, scores.top).cpu()
             )
 
     def loss(self, score: Score, ratio_cap: float | None, sampled_at: float | None) -> tuple[Tensor, list[Measured]]:
-        """`sampled_at` is the sampler's temperature, as long as the weights are those that it sampled from."""
+        """The loss and its metrics. `sampled_at` is the sampler's temperature, until the weights have moved."""
         ids = torch.cat(self.top_ids) if self.top_ids else None
         scored = _scores(score, list(self.uses), self.needs("uses_entropy"), ids)
         self.old = self.old or [scores.sampled.detach() for scores in scored]
@@ -93,7 +93,7 @@ class MicroBatch:
                 measured.append(Measured(LOGPROB_GAP, gap.abs().sum(), len(gap)))
         return torch.stack(losses).sum(), measured
 
-    def _logprobs(self, at: int, item: Continuation, use: Use, scores: Scores) -> LogProbs:
+    def _logprobs(self, at: int, item: Continuation, use: TermShare, scores: Scores) -> LogProbs:
         assert self.old is not None
         sample, teacher, new = use.sample, use.term.teacher, scores.sampled
         taught = self.taught[teacher, at, _as_taught(item, use)] if teacher else None
@@ -118,7 +118,7 @@ def _scores(score: Score, items: list[Continuation], entropy: bool, ids: Tensor 
     return list(map(details.unpack, score(items, details)))
 
 
-def _as_taught(item: Continuation, use: Use) -> Continuation:
+def _as_taught(item: Continuation, use: TermShare) -> Continuation:
     return item._replace(prompt=use.sample.teacher_prompt or item.prompt)
 
 

@@ -23,7 +23,7 @@ class Monitor:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Time that is spent in an inner phase does not count for the outer one."""
+        """Time and name a part of the step. What an inner phase takes does not count for the outer one."""
         self._phases.append(name)
         self.listener(name, 0.0)
         start = time.perf_counter()

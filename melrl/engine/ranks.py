@@ -80,7 +80,7 @@ class Ranks:
         return self.count == 1 or hasattr(error, _SHARED)
 
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """DDP's own all-reduce would hang on unequal numbers of micro-batches. FSDP has summed what it shards."""
+        """Sum the gradients that FSDP has not. DDP's own all-reduce would hang on unequal numbers of micro-batches."""
         bucket: list[Tensor] = []
         whole = [parameter for parameter in parameters if self.count > 1 and not isinstance(parameter, DTensor)]
         for parameter in whole:

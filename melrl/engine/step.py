@@ -16,6 +16,10 @@ class Counters:
     trained_tokens: int = 0
     validated_step: int | None = None
 
+    def after_step(self, generated: int, trained: int) -> "Counters":
+        tokens = (self.generated_tokens + generated, self.trained_tokens + trained)
+        return Counters(self.step + 1, *tokens, self.validated_step)
+
     def metrics(self) -> dict[str, int]:
         return {"step": self.step, "tokens/generated": self.generated_tokens, "tokens/trained": self.trained_tokens}
 
@@ -25,8 +29,13 @@ class StepResult(NamedTuple):
     records: Mapping[str, Sequence[Mapping[str, Any]]]
 
 
-def step_result(rollouts: Sequence[Group], plan: Plan, others: Mapping[str, float | None]) -> StepResult:
-    """The rollout metrics cover the step's first rollouts, before any selection, so that objectives compare."""
+def step_result(
+    rollouts: Sequence[Group], plan: Plan, others: Mapping[str, float | None], earlier_names: Sequence[str] = ()
+) -> StepResult:
+    """A step's metrics and records. Rollouts count as they were before any selection, so that objectives compare.
+
+    A name of earlier steps that this one lacks is None, since Lightning would repeat its last value.
+    """
     completions = [completion for group in rollouts for completion in group.completions]
     lengths = [len(completion.tokens) for completion in completions]
     metrics = {
@@ -40,7 +49,8 @@ def step_result(rollouts: Sequence[Group], plan: Plan, others: Mapping[str, floa
         **others,
     }
     whole = Plan(metrics=metrics) + plan
-    return StepResult({name: None if v is None else float(v) for name, v in whole.metrics.items()}, whole.records)
+    values = {name: None if value is None else float(value) for name, value in whole.metrics.items()}
+    return StepResult(dict.fromkeys(earlier_names) | values, whole.records)
 
 
 def _reward_parts(completions: Sequence[Completion]) -> dict[str, float]:

@@ -24,7 +24,7 @@ Averages = dict[str, dict[str, Tensor]]  # by their rate, and then by the weight
 
 
 class Teachers:
-    """Each is made at its first use, and is sharded as the policy is."""
+    """A policy's teachers. Each is made at its first use, and is sharded as the policy is."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -50,12 +50,12 @@ class Teachers:
 
     @property
     def shared_vocabulary(self) -> int:
-        """Models of one family pad their embeddings to different sizes."""
+        """The smallest vocabulary, since models of one family pad their embeddings to different sizes."""
         return min(map(_vocabulary, [self.policy, *self._models.values()]))
 
     @contextmanager
     def scoring(self, teacher: Teacher) -> Iterator[Score]:
-        """An average takes the place of the policy's own weights meanwhile."""
+        """The teacher's scoring function. An average takes the place of the policy's own weights meanwhile."""
         if teacher.model != "average":
             yield self.policy.reference_logprobs if teacher.model == "reference" else self._model_of(teacher).logprobs
             return
@@ -72,7 +72,7 @@ class Teachers:
                 sharding.local(average[name]).lerp_(sharding.local(weight), float(rate))
 
     def restore(self, saved: Mapping[str, Mapping[str, Tensor]], fingerprints: Mapping[str, str]) -> None:
-        """An average that was not saved starts from the policy as it is now."""
+        """Load a checkpoint's averages. One that was not saved starts from the policy as it is now."""
         for name, fingerprint in fingerprints.items():
             self._require_unchanged(name, fingerprint)
         for rate in {**self.averages, **saved}:

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from melrl.engine.micro_batch import LOGPROB_GAP, RATIO_CLIPPED, MicroBatch, Use
+from melrl.engine.actor import PolicyActor
+from melrl.engine.agreement import check_rollouts
+from melrl.engine.micro_batch import LOGPROB_GAP, RATIO_CLIPPED, Measured, MicroBatch, TermShare
 from melrl.engine.monitor import Monitor
 from melrl.engine.ranks import Ranks
 from melrl.engine.settings import Optimization
@@ -24,6 +26,7 @@ from melrl.policy.memory import naming_the_budget, release_memory
 from melrl.policy.policy import Policy
 from melrl.policy.readout import Likeliest
 from melrl.policy.sharding import whole
+from melrl.records import Group
 
 logger = logging.getLogger("melrl")
 
@@ -39,6 +42,7 @@ class Update:
         ratio_cap: If set, a policy gradient weights each token by min(old policy / sampler, this).
         teachers: Those of earlier steps, if there were any.
         check_gap: Gets `train/logprob_gap` while the weights are still the sampler's, and may raise.
+        sampled_gap: Measures that gap on the rollouts, for a step that learns from none of them.
         trained_tokens: Target tokens that got a gradient, once for each pass.
     """
 
@@ -50,6 +54,7 @@ class Update:
     ratio_cap: float | None = None
     teachers: Teachers | None = None
     check_gap: Callable[[float], None] = lambda _: None
+    sampled_gap: Callable[[], float | None] = lambda: None
 
     def __post_init__(self) -> None:
         self.trained_tokens = 0
@@ -58,70 +63,122 @@ class Update:
         self._per_token: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
         self._weights_moved = False
 
+    @classmethod
+    def after(
+        cls, groups: Sequence[Group], actor: PolicyActor, teachers: Teachers, backpropagate: Callable[[Tensor], object]
+    ) -> "Update":
+        """The update of the policy whose `actor` sampled these groups."""
+        sampler, rollouts = actor.sampler, [completion for group in groups for completion in group.completions]
+
+        def check_gap(gap: float) -> None:
+            if gap > sampler.largest_gap:  # the objective may learn from older samples, so this step's own decide
+                check_rollouts(actor, rollouts)
+
+        return cls(
+            policy=actor.policy,
+            temperature=actor.temperature,
+            ranks=actor.ranks,
+            monitor=actor.monitor,
+            backpropagate=backpropagate,
+            ratio_cap=sampler.ratio_cap,
+            teachers=teachers,
+            check_gap=check_gap,
+            sampled_gap=lambda: actor.logprob_gap(groups[0].completions[:2]) if sampler.remote else None,
+        )
+
     def run(
         self, terms: Sequence[Term], group_count: int, settings: Optimization, apply: Callable[[bool], None]
     ) -> dict[str, float | None]:
-        """`apply(last)` steps the optimiser and clears the gradients. Its last call may find no gradient."""
-        parts = np.array_split(np.arange(group_count), min(settings.minibatches, max(1, group_count)))
-        minibatches = [batches for part in parts if (batches := self.micro_batches(terms, part.tolist()))]
+        """Make the step's updates, and return their metrics.
+
+        `apply(last)` steps the optimiser and clears the gradients. Its last call may find no gradient.
+        """
+        sampled_gap = self.sampled_gap()
+        self.check_gap(sampled_gap or 0.0)
+        minibatches = self._minibatches(terms, group_count, settings.minibatches)
+        self._score_before_any_update(terms, minibatches)
+        updates = minibatches * settings.passes
+        losses, norms = self._update_in_turn(updates, settings.max_grad_norm, apply)
+        self._teachers.follow_the_policy()
+        if minibatches:
+            release_memory(self.policy.device)
+
+        # With nothing to learn from, loss and norm are 0. If every update was skipped, they are undefined.
+        without_updates = None if minibatches else 0.0
+        metrics: dict[str, float | None] = {
+            "train/loss": fmean(losses) if losses else without_updates,
+            "train/grad_norm": fmean(norms) if norms else without_updates,
+            "train/skipped_updates": len(updates) - len(losses),
+            LOGPROB_GAP: sampled_gap,
+        }
+        metrics |= {term.metric: None for term in terms if term.metric}
+        if self.ratio_cap is not None:
+            metrics[RATIO_CLIPPED] = None
+        return metrics | self._token_means()
+
+    def _minibatches(self, terms: Sequence[Term], group_count: int, count: int) -> list[list[MicroBatch]]:
+        """Split the groups into `count` parts, and leave out a part that has nothing to learn from."""
+        parts = np.array_split(np.arange(group_count), min(count, max(1, group_count)))
+        minibatches = [self.micro_batches(terms, part.tolist()) for part in parts]
+        return [batches for batches in minibatches if batches]
+
+    def _score_before_any_update(self, terms: Sequence[Term], minibatches: Sequence[list[MicroBatch]]) -> None:
+        """Take the teachers' and the old policy's log-probs, while the weights are still those that sampled."""
         self._teachers.prepare(term.teacher for term in terms if term.teacher)
         for batches in minibatches:
             self._ask_teachers(batches)
         for batches in minibatches[1:]:  # the first one's own forward pass is its old policy
             self._score_ahead(batches, "old", self.policy.logprobs, always=self.ratio_cap is not None)
-        updates, losses, norms, applied_last = minibatches * settings.passes, [], [], False
+
+    def _update_in_turn(
+        self, updates: Sequence[list[MicroBatch]], max_norm: float | None, apply: Callable[[bool], None]
+    ) -> tuple[list[float], list[float]]:
+        """One optimiser step for each mini-batch whose gradient is finite. Returns their losses and gradient norms."""
+        losses, norms = [], []
+        applied_last = False
         for number, batches in enumerate(updates, start=1):
             loss = self.backward(batches)
             if not self._weights_moved and LOGPROB_GAP in self._per_token:
                 self.check_gap(self._token_means()[LOGPROB_GAP])
-            norm = self._clip(settings.max_grad_norm)
-            if np.isfinite([loss, norm]).all():
-                self._weights_moved, applied_last = True, number == len(updates)
-                apply(applied_last)
-                self.policy.refresh()
-                losses.append(loss)
-                norms.append(norm)
-            else:
+            norm = self._clip(max_norm)
+            if not np.isfinite([loss, norm]).all():
                 logger.warning("An update was skipped: its loss is %g, and its gradient norm %g.", loss, norm)
                 for parameter in self._parameters:
                     parameter.grad = None
-        if not applied_last:
+                continue
+            self._weights_moved = True
+            applied_last = number == len(updates)
+            apply(applied_last)
+            self.policy.refresh()
+            losses.append(loss)
+            norms.append(norm)
+        if not applied_last:  # Lightning counts a step by this call
             apply(True)
-        self._teachers.follow_the_policy()
-        if minibatches:
-            release_memory(self.policy.device)
-        nothing = None if minibatches else 0.0
-        return {
-            "train/loss": fmean(losses) if losses else nothing,
-            "train/grad_norm": fmean(norms) if norms else nothing,
-            "train/skipped_updates": len(updates) - len(losses),
-            **dict.fromkeys([LOGPROB_GAP, *(term.metric for term in terms if term.metric)]),
-            **dict.fromkeys([] if self.ratio_cap is None else [RATIO_CLIPPED]),
-            **self._token_means(),
-        }
+        return losses, norms
 
     def _token_means(self) -> dict[str, float]:
         return {name: sum(s for s, _ in sums) / sum(n for _, n in sums) for name, sums in self._per_token.items()}
 
     def micro_batches(self, terms: Sequence[Term], groups: Sequence[int]) -> list[MicroBatch]:
         """All ranks' micro-batches for the mini-batch of these groups."""
-        uses: defaultdict[Continuation, list[Use]] = defaultdict(list)
+        uses: defaultdict[Continuation, list[TermShare]] = defaultdict(list)
         for term in terms:
             temperature = self.temperature if term.loss.at_sampling_temperature else 1.0
             for sample, share in term.shares(groups):
                 require(self.policy.fits(sample.prompt, len(sample.target)), "A Sample exceeds the model's context.")
-                uses[Continuation(sample.prompt, sample.target, temperature)].append(Use(term, sample, share))
+                uses[Continuation(sample.prompt, sample.target, temperature)].append(TermShare(term, sample, share))
         return [MicroBatch({item: uses[item] for item in batch}) for batch in self.policy.micro_batches(list(uses))]
 
     def backward(self, batches: Sequence[MicroBatch]) -> float:
         """Leave the mini-batch's gradient on the parameters, on every rank, and return its loss."""
-
         sampled_at = None if self._weights_moved else self.temperature
-        loss_of = partial(MicroBatch.loss, score=self.policy.logprobs, ratio_cap=self.ratio_cap, sampled_at=sampled_at)
 
         def work(batch: MicroBatch | None) -> tuple[float, list[tuple[str, float, int]]]:
             with naming_the_budget("training", OUT_OF_MEMORY), torch.enable_grad():
-                loss, sums = (0 * self.policy.logprobs(PADDING)[0].sum(), []) if batch is None else loss_of(batch)
+                if batch is None:  # a sharded model needs a pass from every rank
+                    loss, sums = 0 * self.policy.logprobs(PADDING)[0].sum(), list[Measured]()
+                else:
+                    loss, sums = batch.loss(self.policy.logprobs, self.ratio_cap, sampled_at)
                 self.backpropagate(loss)
             return loss.item(), [(name, value.item(), tokens) for name, value, tokens in sums]
 
@@ -137,11 +194,11 @@ class Update:
 
     @property
     def _progress(self) -> Callable[[float], None]:
-        """Once the weights have moved, the step must be finished before the run can stop."""
+        """How to report progress: with no chance to stop once the weights have moved, until the step is whole."""
         return self.monitor.report if self._weights_moved else self.monitor.tick
 
     def _clip(self, max_norm: float | None) -> float:
-        """Gives the norm before clipping, over the shards of all ranks."""
+        """Clip the gradient, and return its norm before that, over the shards of all ranks."""
         norm = torch.nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None])
         if max_norm is not None:
             torch.nn.utils.clip_grads_with_norm_(self._parameters, max_norm, norm)
@@ -154,11 +211,16 @@ class Update:
         score: Score,
         always: bool = False,
     ) -> None:
+        """Store the `kind` log-probs on each micro-batch whose losses use them."""
+
+        def store(batch: MicroBatch) -> None:
+            setattr(batch, kind, score(list(batch.uses), None))
+
         wanted = [batch for batch in batches if always or batch.needs(f"uses_{kind}")]
-        self._ahead(batches, wanted, kind, score, lambda batch: setattr(batch, kind, score(list(batch.uses), None)))
+        self._ahead(batches, wanted, kind, score, store)
 
     def _ask_teachers(self, batches: Sequence[MicroBatch]) -> None:
-        """A top k is the policy's, so it takes a pass of its own to tell the teachers which tokens those are."""
+        """Store the teachers' log-probs. A teacher's top k are the policy's likeliest tokens, so those come first."""
         policy, teachers = self.policy, self._teachers
         pending = dict.fromkeys(each for batch in batches for each in batch.teachers if each not in batch.done)
         teachers.prepare(pending)
@@ -171,8 +233,9 @@ class Update:
         self._ahead(batches, with_top, "top", policy.logprobs, choose)
         for teacher in pending:
             taught = [batch for batch in batches if teacher in batch.teachers]
-            for _, item in (lesson for batch in taught for lesson in batch.lessons(teacher)):
-                teachers.require_readable(teacher, item)
+            for batch in taught:
+                for _, item in batch.teacher_inputs(teacher):
+                    teachers.require_readable(teacher, item)
             with teachers.scoring(teacher) as score:
                 self._ahead(batches, taught, teacher, score, partial(MicroBatch.ask, teacher=teacher, score=score))
 

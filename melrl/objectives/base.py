@@ -99,6 +99,11 @@ class Objective(ABC):
     def plan(self, groups: Sequence[Group], actor: Actor) -> Plan:
         """Turn graded rollouts into loss terms. Runs once a step, without gradients, before any update."""
 
+    def needs_reference(self) -> bool:
+        """Whether to keep memory free for the reference. By default, if any part has a KL weight or that teacher."""
+        taught = any(teacher.model == "reference" for teacher in teachers_of(self))
+        return bool(taught or getattr(self, "kl_weight", 0)) or any(p.needs_reference() for p in _parts(self).values())
+
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, for a checkpoint. By default, those of the objectives among its attributes."""
         return {name: state for name, part in _parts(self).items() if (state := part.state_dict())}

@@ -1,5 +1,6 @@
 """What training asks of a sampler, and the rule by which every sampler ends a completion."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -45,8 +46,8 @@ class Ranks(Protocol):
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where a sampler works.
+class SamplerContext:
+    """What a sampler needs to know of the run.
 
     Attributes:
         ranks: Every rank makes each call to its sampler, apart from `sample` and `stop`.
@@ -54,7 +55,7 @@ class Site:
         gpus: The indices of the trainer's GPUs on it.
         run_folder: Creates the run's folder and gives it, or None for a run or a rank that writes none.
         tick: For the waits outside `sample`.
-        still_needed: Bytes that training has yet to allocate on the device, and will keep while sampling.
+        bytes_reserved: Device memory that training will allocate later, and that the sampler must leave free.
     """
 
     ranks: Ranks
@@ -62,38 +63,36 @@ class Site:
     gpus: Sequence[int] = ()
     run_folder: Callable[[], Path | None] = lambda: None
     tick: Tick = lambda _: None
-    still_needed: Callable[[Policy], int] = lambda _: 0
+    bytes_reserved: int = 0
 
 
 class Sampler(ABC):
-    """Takes the policy's current weights, and turns requests into completions.
+    """Turns requests into completions. `RolloutEngine` starts, syncs, pauses and stops it.
 
     Attributes:
         remote: Whether it computes with a copy of the weights and kernels of its own.
         ratio_cap: If set, the update weights each token by its ratio of trainer to sampler, truncated at this value.
+        context_length: The most tokens in a prompt and its completion, if that is less than the model allows.
     """
 
     remote = False
     ratio_cap: float | None = None
+    context_length = sys.maxsize
     policy: Policy
 
     @property
-    def started(self) -> bool:
-        return "policy" in vars(self)
-
-    @property
     def largest_gap(self) -> float:
-        """What rounding explains of `train/logprob_gap`."""
+        """The largest `train/logprob_gap` that rounding explains."""
         return rounding_gap(self.policy)
 
     def check(self, all_weights: bool = False) -> None:  # noqa: B027 (optional, like the other methods with no body)
         """Refuse what can be refused before the model is loaded."""
 
-    def start(self, policy: Policy, site: Site) -> None:
-        self.policy, self._site = policy, site
+    def start(self, policy: Policy, context: SamplerContext) -> None:
+        self.policy, self._context = policy, context
 
-    def sync(self) -> None:  # noqa: B027
-        """Get ready to sample from the weights as they are now."""
+    def sync(self, changed: bool = True) -> None:  # noqa: B027
+        """Get ready to sample from the policy's weights, which may have `changed` since the last call."""
 
     @abstractmethod
     def sample(self, requests: Sequence[Request], sampling: Sampling, tick: Tick) -> list[Completion]: ...
@@ -102,7 +101,7 @@ class Sampler(ABC):
         """Leave the device to the update, until the next `sync`."""
 
     def stop(self) -> None:
-        """Free all that `start` took. It is called after a failure too, and may be called twice."""
+        """Free all that `start` took, even if that failed half-way."""
         vars(self).pop("policy", None)
 
 

@@ -32,27 +32,26 @@ class LocalSampler(Sampler):
     def __init__(self, policy: Policy | None = None) -> None:
         if policy is not None:  # otherwise `start` gives it
             self.policy = policy
-        self._gathered: list[int] | None = None  # the checksum of the weights in a sharded policy's whole copy
+        self._has_whole_copy = False
 
-    def sync(self) -> None:
+    def sync(self, changed: bool = True) -> None:
+        """Gather a sharded policy's weights into a whole copy. Any other policy is sampled from directly."""
         copy = self.policy.gathered
         if copy is None:
             return
-        checksum = self._site.ranks.gather(self.policy.checksum)[0]
-        if self._gathered is None:
+        if not self._has_whole_copy:
             remedy = "the built-in sampler needs the whole model on each device. Sample on vLLM, with --config vllm"
-            self._site.ranks.gather(naming_the_budget("gathering the weights", remedy)(copy.allocate))
-        if checksum != self._gathered:
+            self._context.ranks.gather(naming_the_budget("gathering the weights", remedy)(copy.allocate))
+        if changed or not self._has_whole_copy:
             copy.fill(dict(self.policy.base.named_parameters()))
-            self._gathered = checksum
+            self._has_whole_copy = True
 
     def pause(self) -> None:
         self.policy.stop_generating()
-        self._gathered = None
+        self._has_whole_copy = False
 
     def stop(self) -> None:
-        if self.started:
-            self.pause()
+        self.pause()
         super().stop()
 
     @torch.no_grad()

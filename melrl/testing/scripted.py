@@ -63,9 +63,6 @@ class _NoPolicy(ScriptedSampler):
         super().__init__(reply, _Characters())
         self.context_length = context_length
 
-    def fits(self, prompt: Tokens, new_tokens: int) -> bool:
-        return len(prompt) + new_tokens <= self.context_length
-
 
 class ScriptedActor(PolicyActor):
     """An `Actor` for unit tests. Each character is one token, and every token has the log-prob -1.

@@ -3,45 +3,44 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningDataModule
 
 from melrl import limits
 from melrl.engine.actor import PolicyActor
-from melrl.engine.agreement import check_before_sampling
+from melrl.engine.rollouts import Attempts, RolloutEngine, RolloutSettings
 from melrl.engine.settings import Evaluation
-from melrl.engine.streams import Stream
+from melrl.engine.step import StepResult
 from melrl.engine.tasks import Task
 from melrl.errors import require, require_at_least
-from melrl.policy.policy import Policy
 from melrl.problems import ProblemSet, Source, find_overlap
 from melrl.prompt_format import PromptFormat
-from melrl.records import Completion, Group, Problem, Status
+from melrl.records import Group, Problem
 from melrl.rewards import MathReward, Reward
 from melrl.rewards.function import as_reward
-from melrl.training.callbacks.base import end_step
 from melrl.training.describe import describe, is_mixture
-from melrl.training.sources import Mixture, Posed, check_mixture, report_unused
+from melrl.training.sources import Mixture, TaskSet, check_mixture, report_unused
+from melrl.training.typed import Trainer
 
 logger = logging.getLogger("melrl")
-
-UNATTEMPTED = Completion("", finished=False, status=Status.NO_ANSWER)
 
 
 class _Batch:
     size: int  # problems
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        """To average over batches, `self.log` takes their size from the first tensor that it finds in one."""
+        """Yield one tensor of the batch's size, since `self.log` takes the size from the first that it finds."""
         yield torch.empty(self.size)
 
 
 class Rollouts(_Batch):
     """A training batch: one step's graded groups, and the actor that made them."""
+
+    result: StepResult  # from `training_step`, for the callbacks. A subclass's override may return something else
 
     def __init__(self, groups: list[Group], actor: PolicyActor) -> None:
         self.groups, self.actor, self.size = groups, actor, len(groups)
@@ -54,18 +53,9 @@ class Benchmarks(_Batch):
         self.problems, self.size = problems, sum(map(len, problems.values()))
 
 
-class Attempts(NamedTuple):
-    """A benchmark's graded groups, one of each kind for a problem."""
-
-    greedy: list[Group]
-    sampled: list[Group]
-
-    def to_records(self) -> list[dict[str, Any]]:
-        greedy = [{**row, "sample": None} for group in self.greedy for row in group.to_records()]
-        return greedy + [row for group in self.sampled for row in group.to_records()]
-
-
 class RolloutDataModule(LightningDataModule):
+    trainer: Trainer
+
     def __init__(
         self,
         train: str | Source | list[str | Source] | None = None,
@@ -118,8 +108,8 @@ class RolloutDataModule(LightningDataModule):
         self.keep_overlap = keep_overlap
         self.holdout = holdout
         self.steps_to_probe: Callable[[], range] | None = None
-        self.training_sets: list[Posed] = []
-        self.validation_sets: dict[str, Posed] = {}
+        self.training_sets: list[TaskSet] = []
+        self.validation_sets: dict[str, TaskSet] = {}
 
     @property
     def hparams_initial(self) -> Any:
@@ -164,22 +154,21 @@ class RolloutDataModule(LightningDataModule):
         return self.evaluation.max_new_tokens or self.max_new_tokens
 
     def summary(self, reveal: bool = False) -> dict[str, Any]:
-        """For run.json. See `Posed.summary`."""
+        """The sets' names, sizes and fingerprints, for run.json."""
         validation = {name: each.summary(reveal) for name, each in self.validation_sets.items()}
         return {"train": self.mixture.summary(reveal) if self.training_sets else None, "validation": validation}
 
     def setup(self, stage: str) -> None:
         """Reads the problems before the model is loaded, so that a mistake in them shows at once."""
-        self.training_sets, self.validation_sets, self._warned = [], {}, set[str]()
-        self._checked = False
+        self.training_sets, self.validation_sets = [], {}
         for source in self.validation:
-            posed = Posed.load(source, "test", self.reward, self.prompt)
+            benchmark = TaskSet.load(source, "test", self.reward, self.prompt)
             require(
-                posed.name not in (*self.benchmarks, "average"),
-                f"The benchmark name {posed.name!r} is taken. Give the source another `name`.",
+                benchmark.name not in (*self.benchmarks, "average"),
+                f"The benchmark name {benchmark.name!r} is taken. Give the source another `name`.",
             )
-            require(posed.source.weight is None, f"{posed.name}: a `weight` is for a list of training sources.")
-            self.validation_sets[posed.name] = posed
+            require(benchmark.source.weight is None, f"{benchmark.name}: a `weight` is for a list of training sources.")
+            self.validation_sets[benchmark.name] = benchmark
         require(stage != "predict" or bool(self.steps_to_probe), "There is no predict loop. Use melrl.load(run).ask.")
         if stage in ("fit", "predict") or self.holdout:
             self._load_training_sets()
@@ -194,7 +183,7 @@ class RolloutDataModule(LightningDataModule):
 
     def _load_training_sets(self) -> None:
         require(self.train is not None, "There is nothing to train on: set data.train.")
-        sets = [Posed.load(source, "train", self.reward, self.prompt) for source in self.training_sources]
+        sets = [TaskSet.load(source, "train", self.reward, self.prompt) for source in self.training_sources]
         require(is_mixture(self.train) or not sets[0].source.weight, "A `weight` is for a list of training sources.")
         check_mixture(sets)
         sets = [replace(each, problems=self._without_overlap(each.problems)) for each in sets]
@@ -224,24 +213,32 @@ class RolloutDataModule(LightningDataModule):
         for reward in {id(reward): reward for reward in rewards}.values():
             reward.close()
 
-    def drop_too_long(self, policy: Policy) -> None:
-        self.evaluation.check_vocabulary(len(policy.prompter.tokenizer))
+    def connect(self, engine: RolloutEngine) -> None:
+        """Take the started engine that will make the rollouts, and check the problems against its model."""
+        assert engine.policy is not None
+        self._engine, prompter = engine, engine.policy.prompter
+        context = min(engine.policy.context_length, engine.sampler.context_length)
+        self.evaluation.check_vocabulary(len(prompter.tokenizer))
         require(
-            not self.benchmarks or self.evaluation.max_new_tokens is None or policy.fits((0,), self.validation_tokens),
+            not self.benchmarks or self.evaluation.max_new_tokens is None or self.validation_tokens < context,
             f"data.evaluation.max_new_tokens={self.validation_tokens} leaves no room for a prompt in the model's "
-            f"context of {policy.context_length} tokens.",
+            f"context of {context} tokens.",
         )
         for each in (*self.training_sets, *self.validation_sets.values()):
-            each.check(policy.prompter)
-        self.training_sets = [each.fitting(policy, self.max_new_tokens) for each in self.training_sets]
+            each.check_format(prompter)
+        self.training_sets = [each.fitting(prompter, context, self.max_new_tokens) for each in self.training_sets]
+        for name, each in self.validation_sets.items() if not self.trainer.predicting else ():
+            if too_long := each.longer_than(context - self.validation_tokens, prompter):
+                rows = each.problems.rows_of(too_long, "too long")
+                logger.warning("%s: %s for the model's context. They are scored wrong.", name, rows)
 
     def train_dataloader(self) -> Iterable[int]:
-        """Only ticks. Lightning prefetches, so rollouts made in here would come from stale weights."""
+        """Yields placeholders. Lightning prefetches, so rollouts made in here would come from stale weights."""
         return itertools.count()
 
     def val_dataloader(self) -> Iterable[Benchmarks]:
         """Every rank gets the whole batch, which the actor shares out with no padding."""
-        limit = self.problems_per_step if cast(Any, self.trainer).fast_dev_run else None
+        limit = self.problems_per_step if self.trainer.fast_dev_run else None
         batch = Benchmarks({name: list(problems)[:limit] for name, problems in self.benchmarks.items()})
         return {batch} if self.benchmarks else set()  # Lightning would take a list for several loaders
 
@@ -251,68 +248,19 @@ class RolloutDataModule(LightningDataModule):
         return self.steps_to_probe()
 
     def on_after_batch_transfer(self, batch: int | Benchmarks, dataloader_idx: int) -> Rollouts | Benchmarks:
-        """Turns a tick into the next step's rollouts."""
+        """Turns a placeholder into the next step's rollouts. The probe's placeholder is that step's number."""
         if isinstance(batch, Benchmarks):
             return batch
-        end_step(self.trainer)  # the step before this one, and its validation, are now over
-        step = batch if cast(Any, self.trainer).predicting else self._module.counters.step + 1
-        actor = self._actor(Stream.TRAINING, step, self.max_new_tokens, self.temperature)
-        problems, actor.spare_problems = self.mixture.step(self.problems_per_step, self._module.seed, step)
-        with actor.phase("rollout"):
-            return Rollouts(actor.attempt(problems), actor)
+        step = batch if self.trainer.predicting else self.trainer.global_step + 1
+        problems, spare = self.mixture.step(self.problems_per_step, self._engine.seed, step)
+        settings = self._settings(self.training_sets, self.max_new_tokens, self.temperature)
+        return Rollouts(*self._engine.roll_out(problems, spare, settings, step))
 
-    def attempt(self, benchmarks: Mapping[str, Sequence[Problem]]) -> dict[str, Attempts]:
-        """All benchmarks are generated together, so that the device waits only once for the longest row."""
-        samples, temperature = self.evaluation.samples, self.evaluation.temperature
-        with self._module.monitor.phase("validation"):
-            actor = self._actor(Stream.VALIDATION, self._module.counters.step, self.validation_tokens, 0.0)
-            fitting = {name: self._fitting(name, problems, actor) for name, problems in benchmarks.items()}
-            greedy = actor.attempt_sets(fitting, 1)
-            cuts = self.evaluation.top_p, self.evaluation.top_k
-            sampled = replace(actor, temperature=temperature).attempt_sets(fitting, samples, *cuts) if samples else None
-        return {
-            name: Attempts(_of_all(all_, greedy[name], 1), _of_all(all_, sampled[name], samples) if sampled else [])
-            for name, all_ in benchmarks.items()
-        }
+    def attempt(self, batch: Benchmarks, step: int) -> dict[str, Attempts]:
+        """Each benchmark's graded groups."""
+        settings = self._settings(self.validation_sets.values(), self.validation_tokens, self.evaluation.temperature)
+        return self._engine.evaluate(batch.problems, settings, self.evaluation, step)
 
-    def _fitting(self, name: str, problems: Sequence[Problem], actor: PolicyActor) -> list[Problem]:
-        too_long = {problem.id for problem in problems if not actor.fits(actor.prompt(problem))}
-        if too_long and name not in self._warned:
-            self._warned.add(name)
-            which = self.benchmarks[name].without(too_long, "too long").dropped[-1]
-            logger.warning("%s: %s for the model's context. They are scored wrong.", name, which)
-        return [problem for problem in problems if problem.id not in too_long]
-
-    def _actor(self, stream: Stream, step: int, max_new_tokens: int, temperature: float) -> PolicyActor:
-        module, sets = self._module, self.training_sets if stream is Stream.TRAINING else self.validation_sets.values()
-        with module.monitor.phase("sync"):
-            module.policy.refresh()  # a callback may have changed the weights
-            module.active_sampler.sync()
-        actor = PolicyActor(
-            policy=module.policy,
-            sampler=module.active_sampler,
-            reward=self.reward,
-            instruction=self.instruction,
-            seed=(module.seed, stream),
-            step=step,
-            group_size=self.group_size,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            ranks=module.ranks,
-            monitor=module.monitor,
-            tasks={each.name: each.task for each in sets},
-        )
-        if not self._checked and module.policy.path == "plain" and not module.active_sampler.remote:
-            self._checked = True
-            with actor.phase("sync"):
-                check_before_sampling(actor)
-        return actor
-
-    @property
-    def _module(self) -> Any:
-        return cast(Any, self.trainer).lightning_module
-
-
-def _of_all(problems: Sequence[Problem], attempted: Sequence[Group], count: int) -> list[Group]:
-    by_id = {group.problem.id: group for group in attempted}
-    return [by_id.get(problem.id) or Group(problem, (UNATTEMPTED,) * count) for problem in problems]
+    def _settings(self, sets: Iterable[TaskSet], max_new_tokens: int, temperature: float) -> RolloutSettings:
+        tasks = {each.name: each.task for each in sets}
+        return RolloutSettings(tasks, self.reward, self.instruction, self.group_size, max_new_tokens, temperature)

@@ -19,10 +19,10 @@ from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from melrl.credentials import hidden, is_secret, note_secrets
-from melrl.objectives.base import teachers_of
 from melrl.problems import ProblemSet, Source
 from melrl.runs.fingerprints import IN_PYTHON
 from melrl.training import internals
+from melrl.training.typed import PolicyModule, RolloutDataModule
 
 logger = logging.getLogger("melrl")
 
@@ -36,14 +36,14 @@ def global_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
-def run_config(model: Any, data: Any, seed: int) -> dict[str, Any]:
-    """melrl's own module and DataModule are written as their arguments alone, and a subclass with its class path."""
+def run_config(model: PolicyModule, data: RolloutDataModule, seed: int) -> dict[str, Any]:
+    """The seed, model and data. melrl's own classes appear as their arguments, and a subclass with its path."""
     sections = {"model": describe(model), "data": describe(data)}
     own = {key: spec["init_args"] for key, spec in sections.items() if spec["class_path"].startswith("melrl.")}
     return {"seed_everything": seed, **sections, **own}
 
 
-def evaluation_of(data: Any) -> dict[str, Any]:
+def evaluation_of(data: RolloutDataModule) -> dict[str, Any]:
     """All that a validation score depends on, but for the model and the problems."""
     return {
         "samples": data.evaluation.samples,
@@ -57,7 +57,7 @@ def evaluation_of(data: Any) -> dict[str, Any]:
 
 
 def arguments_of(instance: Any, reveal: bool = False) -> dict[str, Any]:
-    """A secret that is the class's own default is left out, since the class will supply it again."""
+    """An object's arguments as plain data, less any secret that is its class's own default."""
     defaults = {} if reveal else default_arguments(type(instance))
     given = init_arguments(instance).items()
     return describe({n: v for n, v in given if not (v is defaults.get(n) and is_secret(n, v) and v)}, reveal)
@@ -82,7 +82,7 @@ def init_arguments(instance: Any) -> dict[str, Any]:
 
 
 def lost_arguments(instance: Any) -> list[str]:
-    """Those that `init_arguments` cannot find. Lightning's classes and secrets are no part of a method."""
+    """The arguments that `init_arguments` cannot find. Lightning's classes and secrets are no part of a method."""
     kind: Any = type(instance)
     found = init_arguments(instance)
     names = () if kind.__module__.startswith("lightning.") else parameters(kind)
@@ -105,7 +105,7 @@ def walk(value: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
             )
 
 
-def defaults_of(model: Any, data: Any, trainer: Any) -> dict[str, dict[str, Any]]:
+def defaults_of(model: PolicyModule, data: RolloutDataModule, trainer: object) -> dict[str, dict[str, Any]]:
     """For run.json: the default arguments of each class in the run's config, as `runs/defaults.py` reads them."""
     found = {}
     for key, value, spec in (*walk(model, "model"), *walk(data, "data")):
@@ -132,7 +132,7 @@ def choices_in(spec: Any) -> Any:
 
 
 def default_arguments(kind: type) -> dict[str, Any]:
-    """With those of its parents, to which it may pass `**kwargs`. Lightning's own are left out."""
+    """A class's defaults, with its parents', to which it may pass `**kwargs`. Lightning's own are left out."""
     found: dict[str, Any] = {}
     for parent in (each for each in reversed(kind.__mro__) if not each.__module__.startswith("lightning.")):
         if inspect.isfunction(init := vars(parent).get("__init__")):
@@ -144,7 +144,7 @@ def default_arguments(kind: type) -> dict[str, Any]:
 
 @cache
 def parameters(kind: type) -> list[str]:
-    """With those that `**kwargs` passes on to a parent class."""
+    """The names of a class's arguments, with those that `**kwargs` passes on to a parent."""
     own = list(inspect.signature(kind.__init__).parameters.values())[1:]  # type: ignore[misc]
     names = [each.name for each in own if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     if len(names) < len(own) and not kind.__module__.startswith("lightning."):
@@ -158,7 +158,7 @@ def _warn_of_lost_argument(kind: type, name: str) -> None:
 
 
 def describe(value: Any, reveal: bool = False) -> Any:
-    """Secrets are hidden unless they are to be `reveal`ed, which only the way back into a parser needs."""
+    """A value as plain data. Secrets are hidden unless `reveal`ed, which only the way back into a parser needs."""
     plain = _plain(value, reveal)
     return plain if reveal else hidden(plain)
 
@@ -193,17 +193,8 @@ def _plain(value: Any, reveal: bool) -> Any:
     return spec | ({"dict_kwargs": others} if others else {})
 
 
-def uses_reference(objective: Any) -> bool:
-    """As far as its settings tell."""
-
-    def inside(settings: Any) -> bool:
-        return isinstance(settings, Mapping) and bool(settings.get("kl_weight") or any(map(inside, settings.values())))
-
-    return inside(describe(objective)) or any(teacher.model == "reference" for teacher in teachers_of(objective))
-
-
 def is_mixture(train: Any) -> bool:
-    """Any other list holds rows."""
+    """Whether `train` is a list of sources. Any other list holds rows."""
     sources = str | Path | Source | ProblemSet
     return isinstance(train, list | tuple) and any(isinstance(each, sources) for each in train)
 
@@ -232,5 +223,5 @@ def environment(device: torch.device, ranks: int) -> dict[str, Any]:
 
 
 def _version(library: str) -> str | None:
-    """None for one that is not installed, which a run that does not use it can do without."""
+    """A library's version, or None if it is not installed."""
     return next((found.version for found in metadata.distributions(name=library)), None)

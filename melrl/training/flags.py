@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
@@ -12,6 +12,7 @@ from melrl.errors import require
 from melrl.policy.settings import Dtype
 from melrl.training import internals
 from melrl.training.strategy import ShardedStrategy
+from melrl.training.typed import Trainer
 
 _NO_EPOCHS = "A run has steps, and no epochs. Use trainer."
 # Each flag's values that ask for nothing, and what to use instead.
@@ -40,19 +41,14 @@ _DTYPES: dict[str, Dtype] = {
 }
 
 
-def callbacks_of(trainer: Any) -> list[Callback]:
-    """Lightning's annotations lack this public attribute."""
-    return list(trainer.callbacks)
-
-
 def check_flags(values: Mapping[str, Any]) -> None:
     for flag, (harmless, instead) in _UNUSABLE.items():
         value = values.get(flag)
         require(str(value) in ("None", *harmless), f"trainer.{flag}={value} cannot work. {instead}")
 
 
-def check_trainer(trainer: Any) -> None:
-    """For any Trainer, once it has its module."""
+def check_trainer(trainer: Trainer) -> None:
+    """Refuse the flags and callbacks that cannot work. For any Trainer, once it has its module."""
     if trainer.min_steps is not None:  # Lightning adds min_epochs=1 to it, which no endless epoch ever meets
         trainer.fit_loop.min_epochs = 0
     if not trainer.fast_dev_run:  # which sets limits of its own
@@ -85,7 +81,7 @@ def check_trainer(trainer: Any) -> None:
 
 
 def dtype_of(precision: int | str | None) -> Dtype | None:
-    """Lightning itself always runs at 32-true: its bf16 would cast the adapter and the rotary frequencies too."""
+    """The model's dtype for a `precision`. Lightning stays at 32-true, since its bf16 would cast the adapter too."""
     require(
         precision is None or str(precision) in _DTYPES,
         f"trainer.precision={precision} cannot work: fp16 needs a loss scaler, which several updates a step would "
@@ -109,8 +105,8 @@ def check_strategy(strategy: str | Strategy) -> None:
     )
 
 
-def check_launch(trainer: Any) -> None:
-    """Lightning would train on however many processes were launched, or run one lone copy in each."""
+def check_launch(trainer: Trainer) -> None:
+    """Refuse a launcher's wrong number of processes. Lightning would train on them, or run a lone copy in each."""
     chosen, wanted = getattr(trainer.strategy, "cluster_environment", None), trainer.num_devices * trainer.num_nodes
     for launcher, kind, remedy in (
         ("torchrun", TorchElasticEnvironment, "--nproc_per_node to trainer.devices and --nnodes"),

@@ -25,12 +25,13 @@ from melrl.training.checkpoints import (
 )
 from melrl.training.describe import defaults_of, environment, evaluation_of
 from melrl.training.fingerprints import of_code
+from melrl.training.typed import PolicyModule, Trainer
 
 logger = logging.getLogger("melrl")
 
 
 class RunFolder:
-    """Only rank 0 touches the disk, so the others need no shared file system."""
+    """The folder of one call of a Trainer. Only rank 0 touches it, so the others need no shared file system."""
 
     path: Path  # once it has begun
 
@@ -38,7 +39,7 @@ class RunFolder:
         self.root = root
         self.writer: RunWriter | None = None
 
-    def open(self, trainer: Any, stage: str, ckpt_path: str | None, config: Mapping[str, Any]) -> None:
+    def open(self, trainer: Trainer, stage: str, ckpt_path: str | None, config: Mapping[str, Any]) -> None:
         """Take the folder and choose the `checkpoint`, before anything is loaded, so that a mistake shows at once."""
         choose = self._open_to_fit if stage == "fit" else self._open_to_score
         ranks = Ranks(trainer.global_rank, trainer.world_size)
@@ -49,25 +50,25 @@ class RunFolder:
             for each in _wandb_loggers(trainer):
                 internals.continue_wandb_run(each, each.version or run_id)
 
-    def saved_policy(self, trainer: Any) -> dict[str, Any] | None:
-        """Lightning reads the checkpoint only after `setup`, which has to build the policy."""
+    def saved_policy(self, trainer: Trainer) -> dict[str, Any] | None:
+        """The checkpoint's policy, for `setup` to build, since Lightning reads the checkpoint only after that."""
         file, ranks = self.checkpoint, Ranks(trainer.global_rank, trainer.world_size)
         if file is None:
             return None
         checkpoint: dict[str, Any] = ranks.from_first(lambda: read_checkpoint(file) | _NOT_YET)
         return checkpoint["policy"] if holds_all_weights(checkpoint) else policy_state(checkpoint)  # read those once
 
-    def place(self, trainer: Any, module: Any) -> Path | None:
+    def place(self, trainer: Trainer, module: PolicyModule) -> Path | None:
         """The folder, on rank 0. One that was not given is created as late as it can be."""
         if self.writer is None and trainer.is_global_zero:
             label = type(module.objective).__name__.lower() if trainer.state.fn == "fit" else "validate"
             self.writer = RunWriter(new_folder(label))
         return None if self.writer is None else self.writer.path
 
-    def begin(self, trainer: Any, module: Any) -> None:
+    def begin(self, trainer: Trainer, module: PolicyModule) -> None:
         if not self.continuing:  # a new folder starts with scores of its own
             module.counters = replace(module.counters, validated_step=None)
-        self.path = module.ranks.from_first(lambda: self._begin(trainer, module))
+        self.path = module.engine.ranks.from_first(lambda: self._begin(trainer, module))
 
     def close(self) -> None:
         if self.writer is not None:
@@ -108,7 +109,7 @@ class RunFolder:
         return latest, latest is not None
 
     def _open_to_score(self, which: str | None) -> tuple[Path | None, bool]:
-        """Scores go to a folder of their own, never into the run that is scored."""
+        """Choose the checkpoint to score. Scores go to a folder of their own, never into the run that is scored."""
         file = None if which is None else self._checkpoint_file(which)
         if self.root is not None and not layout.is_run(self.root):
             self._require_no_clash(self.root)
@@ -129,7 +130,7 @@ class RunFolder:
             not clashes, f"{folder} already has a {', '.join(clashes)}, which a run would overwrite. Choose another."
         )
 
-    def _begin(self, trainer: Any, module: Any) -> Path:
+    def _begin(self, trainer: Trainer, module: PolicyModule) -> Path:
         step = module.counters.step
         trains = step < trainer.max_steps and not trainer.should_stop
         require(
@@ -166,9 +167,13 @@ _NOT_YET: dict[str, Any] = {"optimizer_states": [], shards.AVERAGES: {}}
 _NEEDS_FOLDER = "--ckpt_path={} needs a run folder: give --trainer.default_root_dir=RUN, or --config RUN/config.yaml."
 
 
-def _info(trainer: Any, module: Any) -> dict[str, Any]:
+def _info(trainer: Trainer, module: PolicyModule) -> dict[str, Any]:
     data, policy = trainer.datamodule, module.policy
-    fingerprints = module.fingerprints | of_code(module, "model") | of_code(data, "data")
+    weights = {f"model.objective.teachers.{name}": each for name, each in module.teachers.fingerprints.items()}
+    weights |= {"model.adapter": policy.adapter_fingerprint, "model.loaded_from": module.loader.origin.fingerprint}
+    fingerprints = (
+        {key: each for key, each in weights.items() if each} | of_code(module, "model") | of_code(data, "data")
+    )
     fingerprints = {
         key: each for key, each in fingerprints.items() if not key.startswith(("data.train.", "data.validation."))
     }
@@ -177,7 +182,7 @@ def _info(trainer: Any, module: Any) -> dict[str, Any]:
     for name, each in data.validation_sets.items():
         fingerprints |= each.fingerprints(f"data.validation.{name}")
     return {
-        "stage": trainer.state.fn.value,
+        "stage": "fit" if trainer.state.fn == "fit" else "validate",
         **environment(policy.device, trainer.world_size),
         "model": {
             "fingerprint": policy.base_fingerprint,
@@ -188,7 +193,7 @@ def _info(trainer: Any, module: Any) -> dict[str, Any]:
         "data": data.summary(),
         "fingerprints": fingerprints,
         "evaluation": evaluation_of(data),
-        "loaded_from": module.loaded_from,
+        "loaded_from": module.loader.origin.path,
         "wandb_run": next((each.version for each in _wandb_loggers(trainer)), None),
         "changes": [],
         "kept_checkpoints": [],
@@ -196,5 +201,5 @@ def _info(trainer: Any, module: Any) -> dict[str, Any]:
     }
 
 
-def _wandb_loggers(trainer: Any) -> list[WandbLogger]:
+def _wandb_loggers(trainer: Trainer) -> list[WandbLogger]:
     return [each for each in trainer.loggers if isinstance(each, WandbLogger)]

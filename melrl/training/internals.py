@@ -1,12 +1,32 @@
 """All that melrl needs of Lightning and cannot reach by a public name. tests/training/test_internals.py holds each."""
 
+from collections.abc import Callable
 from typing import Any
 
+import lightning.pytorch as lightning
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from lightning.pytorch.loops import _TrainingEpochLoop
 
 
-def place_loops(trainer: Any, step: int, validate_first: bool) -> None:
+class StepLoop(_TrainingEpochLoop):
+    """Lightning's training loop, with the hook that it lacks: after both a step and its validation."""
+
+    def __init__(self, trainer: lightning.Trainer, on_step_end: Callable[[], None]) -> None:
+        super().__init__(trainer, trainer.min_steps, trainer.max_steps)
+        self._on_step_end = on_step_end
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        super().on_run_start(data_fetcher)
+        self._on_step_end()  # of the step that the run starts from
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        super().on_advance_end(data_fetcher)
+        if not self.done:  # the last step ends in `on_train_end`, after the hooks of the epoch's end
+            self._on_step_end()
+
+
+def place_loops(trainer: lightning.Trainer, step: int, validate_first: bool) -> None:
     """Start Lightning's loops afresh, after `step` whole steps.
 
     Its own restart would count a step that a signal cut short, drift by one after a validation, and leave out the
@@ -25,7 +45,7 @@ def starts_ranks_as_programs(strategy: Any) -> bool:
 
 
 def shard_over_all_ranks(strategy: Any) -> None:
-    """The size is an argument of ModelParallelStrategy, which is built before the number of devices is known."""
+    """Set ModelParallelStrategy's size, since it is built before the number of devices is known."""
     strategy._data_parallel_size = strategy.num_nodes * strategy.num_processes
 
 
@@ -34,7 +54,7 @@ def saves_by_time(checkpoint: Any) -> bool:
 
 
 def continue_wandb_run(logger: WandbLogger, run_id: str) -> None:
-    """WANDB_RUN_ID would do, but wandb reads its environment only once in a process."""
+    """Give the logger its run's id. WANDB_RUN_ID would do, but wandb reads its environment only once."""
     logger._wandb_init["id"] = run_id
 
 

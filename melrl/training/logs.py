@@ -17,8 +17,8 @@ _ADVICE = (
 )
 
 
-def exactly(metrics: Mapping[str, float | None], device: torch.device) -> dict[str, torch.Tensor]:
-    """Lightning would round a number to fp32, and with it a count of tokens. None becomes NaN."""
+def as_float64_tensors(metrics: Mapping[str, float | None], device: torch.device) -> dict[str, torch.Tensor]:
+    """Values for `self.log`, which would round a plain number, such as a count of tokens, to fp32. None becomes NaN."""
     values = [torch.nan if value is None else value for value in metrics.values()]
     tensor = torch.tensor(values, dtype=torch.float64, device=device if device.type == "cuda" else "cpu")
     return dict(zip(metrics, tensor, strict=True))

@@ -1,10 +1,8 @@
 """The LightningModule: a policy, an objective, and the update between them."""
 
-import gc
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,27 +10,23 @@ from typing import Any, NamedTuple, Self
 import torch
 from lightning.pytorch import Callback, LightningModule
 
-from melrl.engine.agreement import check_rollouts
-from melrl.engine.micro_batch import LOGPROB_GAP
-from melrl.engine.monitor import Monitor
 from melrl.engine.ranks import Ranks
+from melrl.engine.rollouts import Attempts, RolloutEngine
 from melrl.engine.settings import Optimization
-from melrl.engine.step import Counters, StepResult, step_result
+from melrl.engine.step import Counters, step_result
 from melrl.engine.teachers import Teachers
 from melrl.engine.update import Update
 from melrl.errors import require
 from melrl.objectives import MEL, Objective
 from melrl.objectives.base import make_plan, teachers_of, with_parts
-from melrl.policy.kinds import load_policy
-from melrl.policy.kinds.full import FrozenPolicy
-from melrl.policy.policy import Policy, PolicySettings
-from melrl.policy.settings import Compute, Dtype, Lora, Quantization, check_combination, check_sampler
+from melrl.policy.policy import Policy
+from melrl.policy.settings import Compute, Dtype, Lora, PolicySettings, Quantization, check_combination, check_sampler
 from melrl.policy.sharding import local
 from melrl.problems.problem_set import digest
 from melrl.prompt_format import PromptFormat
 from melrl.records import Group
 from melrl.sampling import VLLM
-from melrl.sampling.base import Sampler, Site
+from melrl.sampling.base import Sampler, SamplerContext
 from melrl.sampling.builtin import LocalSampler
 from melrl.training import checkpoints, flags, optimization
 from melrl.training.callbacks.sampler import SamplerStop
@@ -40,23 +34,29 @@ from melrl.training.callbacks.signals import Signals
 from melrl.training.callbacks.stalled import StallWarning
 from melrl.training.callbacks.validation import Validation
 from melrl.training.checkpoints import shards
-from melrl.training.data import Attempts, Benchmarks, RolloutDataModule, Rollouts
-from melrl.training.describe import arguments_of, describe, global_seed, run_config, uses_reference
-from melrl.training.logs import exactly
+from melrl.training.data import Benchmarks, RolloutDataModule, Rollouts
+from melrl.training.describe import arguments_of, describe, global_seed, run_config
+from melrl.training.loader import Origin, PolicyLoader, State, Target, as_module
+from melrl.training.logs import as_float64_tensors
 from melrl.training.objective_state import ObjectiveState
 from melrl.training.rebuild import rebuild
 from melrl.training.strategy import mesh_of
+from melrl.training.typed import Trainer
 
 logger = logging.getLogger("melrl")
 
 
-class Start(NamedTuple):
+class RunStart(NamedTuple):
+    """What `melrl.Trainer` knows of its next call, and Lightning does not tell `setup`."""
+
     config: dict[str, Any]
-    policy: Mapping[str, Any] | None = None  # of the checkpoint that Lightning will load, after `setup`
+    policy: State | None = None  # of the checkpoint that Lightning will load, after `setup`
     run_folder: Callable[[], Path | None] = lambda: None
 
 
 class PolicyModule(LightningModule):
+    trainer: Trainer  # type: ignore[override]
+
     def __init__(
         self,
         name: str,
@@ -97,24 +97,22 @@ class PolicyModule(LightningModule):
         self.optimizer = optimizer
         self.compute = compute
         self.sampler = sampler
-        self.active_sampler: Sampler = LocalSampler()  # `sampler` or the built-in one, during a Trainer's call
-        self.seed, self.ranks, self.monitor = 0, Ranks(), Monitor()
-        self.counters, self.last_step = Counters(), StepResult({}, {})
-        self._policy: Policy | None = None
-        self._teachers: Teachers | None = None
-        self._state_keeper: ObjectiveState | None = None
-        self._loaded: Mapping[str, Any] | None = None  # the policy that `load_from_checkpoint` read
-        self.loaded_from: str | None = None
-        self._loaded_fingerprint = ""
-        self._next_start: Start | None = None
-        self._site: Site | None = None  # None until a Trainer has the module
-        self._mesh: Any = None
-        self._fitting = True
+        self.counters = Counters()
+        self.engine = RolloutEngine(LocalSampler())  # a new one for each call of a Trainer
+        self.loader = PolicyLoader()
+        self._tracked_objective: ObjectiveState | None = None
+        self._next_start: RunStart | None = None
+        self._logged_names: list[str] = []
 
     @property
     def policy(self) -> Policy:
-        assert self._policy is not None, "The policy is loaded when a Trainer starts."
-        return self._policy
+        assert self.loader.policy is not None, "The policy is loaded when a Trainer starts."
+        return self.loader.policy
+
+    @property
+    def teachers(self) -> Teachers:
+        assert self.loader.teachers is not None, "The teachers are loaded with the policy."
+        return self.loader.teachers
 
     @property
     def hparams_initial(self) -> Any:
@@ -122,69 +120,33 @@ class PolicyModule(LightningModule):
         return describe(dict(super().hparams_initial))
 
     @property
-    def fingerprints(self) -> dict[str, str]:
-        """Of the weights that settings name, apart from the base's."""
-        found = {f"model.objective.teachers.{name}": each for name, each in self._teacher_fingerprints.items()}
-        found |= {"model.adapter": self.policy.adapter_fingerprint, "model.loaded_from": self._loaded_fingerprint}
-        return {key: each for key, each in found.items() if each}
-
-    @property
-    def _teacher_fingerprints(self) -> dict[str, str]:
-        return self._teachers.fingerprints if self._teachers else {}
-
-    @property
     def _objective_state(self) -> ObjectiveState:
-        if self._state_keeper is None or self._state_keeper.objective is not self.objective:
-            self._state_keeper = ObjectiveState(self.objective)
-        return self._state_keeper
+        """That of `self.objective`, which a user may replace between two runs."""
+        if self._tracked_objective is None or self._tracked_objective.objective is not self.objective:
+            self._tracked_objective = ObjectiveState(self.objective)
+        return self._tracked_objective
 
     # One step
 
     def training_step(self, batch: Rollouts, batch_idx: int = 0) -> dict[str, Any]:
-        actor, sampler, rate = batch.actor, self.active_sampler, self.trainer.optimizers[0].param_groups[0]["lr"]
-        backward = partial(optimization.backward, self)
-
-        def check_gap(gap: float) -> None:
-            """An objective may learn from older samples on purpose, so the step's own rollouts decide."""
-            if gap > sampler.largest_gap:
-                check_rollouts(actor, [each for group in batch.groups for each in group.completions])
-
-        update = Update(
-            self.policy,
-            actor.temperature,
-            self.ranks,
-            self.monitor,
-            backward,
-            sampler.ratio_cap,
-            self._teachers,
-            check_gap,
-        )
+        """Plan what to learn from the step's rollouts, update the policy, and log."""
+        actor, learning_rate = batch.actor, self.trainer.optimizers[0].param_groups[0]["lr"]
+        update = Update.after(batch.groups, actor, self.teachers, partial(optimization.backward, self))
         with self._objective_state.one_step():
             with actor.phase("plan"):
                 groups, plan = make_plan(self.objective, batch.groups, actor)
-            with actor.phase("sync"):
-                sampler.pause()
+            self.engine.pause()
             with actor.phase("update"):
-                # The update measures this on whatever it learns from, which may be none of the rollouts.
-                gap = actor.logprob_gap(batch.groups[0].completions[:2]) if sampler.remote else None
-                check_gap(gap or 0.0)
                 metrics = update.run(plan.terms, len(groups), self.optimizer, partial(optimization.step, self))
-        if metrics[LOGPROB_GAP] is None:
-            metrics[LOGPROB_GAP] = gap
+        self.counters = self.counters.after_step(actor.generated_tokens, update.trained_tokens)
 
-        self.counters = replace(
-            self.counters,
-            step=actor.step,
-            generated_tokens=self.counters.generated_tokens + actor.generated_tokens,
-            trained_tokens=self.counters.trained_tokens + update.trained_tokens,
-        )
-        times = self.monitor.take_times()
-        metrics |= {**times, "time/step": sum(times.values()), "train/groups": len(groups), "train/learning_rate": rate}
-        metrics |= self._data.mixture.metrics(batch.groups)
-        result = step_result(batch.groups, plan, metrics | self.counters.metrics())
-        # Lightning repeats a name's last value at a step that does not log it, so such a name is logged as undefined.
-        self.last_step = result._replace(metrics={**dict.fromkeys(self.last_step.metrics), **result.metrics})
-        values = exactly(self.last_step.metrics, self.device)
+        times = self.engine.monitor.take_times()
+        metrics |= {**times, "time/step": sum(times.values())}
+        metrics |= {"train/groups": len(groups), "train/learning_rate": learning_rate}
+        metrics |= self.trainer.datamodule.mixture.metrics(batch.groups)
+        batch.result = step_result(batch.groups, plan, metrics | self.counters.metrics(), self._logged_names)
+        self._logged_names = list(batch.result.metrics)
+        values = as_float64_tensors(batch.result.metrics, self.device)
         self.log("train/reward", values.pop("train/reward"), prog_bar=True)
         self.log_dict(values)
         optimization.step_schedulers(self)
@@ -194,7 +156,7 @@ class PolicyModule(LightningModule):
         """Each benchmark's graded groups, which the Validation callback scores."""
         # What sampling caches is used again in training, where a tensor from inference mode is an error.
         with torch.inference_mode(False), torch.no_grad():
-            return self._data.attempt(batch.problems)
+            return self.trainer.datamodule.attempt(batch, self.counters.step)
 
     def predict_step(self, batch: Rollouts, batch_idx: int = 0) -> list[Group]:
         return batch.groups
@@ -212,146 +174,126 @@ class PolicyModule(LightningModule):
 
     # Starting and ending
 
-    def configure_callbacks(self) -> list[Callback]:
-        """Lightning's first hook, which comes before it connects the ranks."""
-        flags.check_trainer(self.trainer)
-        self.monitor = Monitor()
-        signals = [] if any(isinstance(each, Signals) for each in flags.callbacks_of(self.trainer)) else [Signals()]
-        return [optimization.Schedulers(), Validation(), StallWarning(), SamplerStop(), *signals]
-
-    def prepare(self, start: Start, afresh: bool) -> None:
-        """For a Trainer that knows more of its next call than Lightning tells `setup`."""
+    def prepare(self, start: RunStart, afresh: bool) -> None:
+        """Hear from `melrl.Trainer` of its next call. `afresh` drops what an earlier one trained."""
         self._next_start = start
         if afresh:
-            self._policy, self._teachers, self.counters = None, None, Counters()
+            self.loader.forget()
+            self.counters = Counters()
             self._objective_state.reset()
 
+    def configure_callbacks(self) -> list[Callback]:
+        """Check the Trainer, and bring the callbacks that any Trainer needs. This is Lightning's first hook."""
+        flags.check_trainer(self.trainer)
+        self.engine = RolloutEngine(self.sampler or LocalSampler())
+        signals = [] if any(isinstance(each, Signals) for each in self.trainer.callbacks) else [Signals()]
+        return [optimization.Schedulers(), Validation(), StallWarning(), SamplerStop(), *signals]
+
     def setup(self, stage: str) -> None:
-        """A module goes on from the weights that it has, unless a checkpoint then replaces them."""
-        trainer = self.trainer
-        require(
-            any(isinstance(callback, Validation) for callback in flags.callbacks_of(trainer)),
-            f"{type(self).__name__}.configure_callbacks must also return those of super().configure_callbacks().",
-        )
-        start, self._next_start = self._next_start or Start(run_config(self, self._data, global_seed())), None
-        self.seed, self.last_step = start.config["seed_everything"], StepResult({}, {})
-        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
-        self._prompt, self._root_device = self._data.prompt, trainer.strategy.root_device
-        self._new_tokens = max(self._data.max_new_tokens, self._data.validation_tokens)
-        self._mesh, self._fitting = mesh_of(trainer.strategy), stage == "fit"
-        if stage == "fit" and not 0 < trainer.global_step == self.counters.step:
-            self.counters = Counters()
-        for part in with_parts(self._objective_state.objective) if self._fitting else ():
-            require(
-                self._data.group_size >= part.min_group_size,
-                f"data.group_size must be at least {part.min_group_size}, the min_group_size of {type(part).__name__}, "
-                "which compares a problem's attempts.",
-            )
-        checkpoints.install_io(trainer, self.ranks)
-        self.active_sampler = self.sampler or LocalSampler()
-        check_sampler(self.quantization, self.active_sampler.remote)
-        self.ranks.gather(partial(self.active_sampler.check, self.lora is None))
-        if self.active_sampler.remote and self.compute.kv_cache_gb:
-            logger.warning("model.compute.kv_cache_gb is the built-in sampler's, and is unused.")
-        gpus = trainer.device_ids if self._root_device.type == "cuda" else []
-        self._site = Site(self.ranks, trainer.node_rank, gpus, start.run_folder, self.monitor.tick, self._still_needed)
-        if self._fitting:
+        """Load the policy and start sampling. A module goes on from its weights, unless a checkpoint replaces them."""
+        trainer, engine, data = self.trainer, self.engine, self.trainer.datamodule
+        require(isinstance(data, RolloutDataModule), "A PolicyModule needs datamodule=RolloutDataModule(...).")
+        start, self._next_start = self._next_start or RunStart(run_config(self, data, global_seed())), None
+        engine.seed, engine.ranks = start.config["seed_everything"], Ranks(trainer.global_rank, trainer.world_size)
+        self._run_folder, self._logged_names = start.run_folder, []
+        self._check_settings(stage)
+        checkpoints.install_io(trainer, engine.ranks)
+        if stage == "fit":
             trainer.optimizers = []  # an earlier fit's would hold their memory until the new ones are built
-        self._load_policy(start.policy or self._current_state())
+            if not 0 < trainer.global_step == self.counters.step:  # unless this Trainer goes on with its own fit
+                self.counters = Counters()
+        settings = self._policy_settings(data.prompt, max(data.max_new_tokens, data.validation_tokens))
+        strategy = trainer.strategy
+        self.loader.target = Target(settings, strategy.root_device, stage, mesh_of(strategy), engine.seed)
+        self._load_policy(start.policy or self.loader.current_state())
+        self._start_sampling()
         # Not save_hyperparameters, which would log objects and deep-copy the problems.
         for each in trainer.loggers if trainer.enable_autolog_hparams else ():
             each.log_hyperparams(start.config)
 
     def configure_model(self) -> None:
-        """ShardedStrategy wants this hook. `setup` has sharded the model already, while it was being loaded."""
+        """Do nothing. ShardedStrategy wants this hook, but `setup` has sharded the model while loading it."""
 
     def teardown(self, stage: str) -> None:
-        """Lightning has moved the trained weights to the CPU, away from the rest of the model."""
+        """Move the trained weights back to the policy's device, since Lightning leaves them on the CPU."""
         self.to(self.policy.device)
 
-    def _current_state(self) -> Mapping[str, Any] | None:
-        if isinstance(self._policy, FrozenPolicy):  # its own weights are rounded
-            return self._frozen_from
-        return self._loaded if self._policy is None else self._policy.state()
-
-    def _still_needed(self, policy: Policy) -> int:
-        """Adam's two moments, DDP's buckets, and a reference of all weights, which is loaded at its first use."""
-        copies = 2.0 + (self.ranks.count > 1 and not policy.sharded)
-        if policy.trains_all_weights and uses_reference(self.objective):
-            copies += policy.dtype.itemsize / 4
-        return int(self._fitting * copies * sum(local(weight).nbytes for weight in policy.parameters.values()))
-
-    def _load_policy(self, state: Mapping[str, Any] | None) -> None:
-        settings = PolicySettings(
-            self.name,
-            self.adapter,
-            self.quantization,
-            self.base_dtype,
-            self.lora,
-            self.compute,
-            self._prompt,
-            self._new_tokens,
+    def _check_settings(self, stage: str) -> None:
+        """Refuse what can be refused before the model is loaded."""
+        require(
+            any(isinstance(callback, Validation) for callback in self.trainer.callbacks),
+            f"{type(self).__name__}.configure_callbacks must also return those of super().configure_callbacks().",
         )
-        # Weights that are only scored need no fp32 copy, as long as their files can give them to a later fit.
-        trains = self._fitting or bool(state and state.get("weights") and "read" not in state)
-        if (
-            self._policy is not None
-            and state
-            and self._policy.can_restore(settings, self._root_device, state, self._mesh)
-            and not (trains and isinstance(self._policy, FrozenPolicy))
-        ):
-            self._policy.restore(state)
-        else:
-            logger.info("Loading %s", self.name)
-            self.active_sampler.stop()
-            if "trainable" in dict(self.named_children()):  # so that two models never share the peak
-                del self.trainable
-                self._policy = self._teachers = None
-                gc.collect()
-            self._policy = load_policy(settings, self._root_device, self.seed, state, self._mesh, trains)
-            # Lightning sees only what is trained, so it never casts, copies, broadcasts or saves a frozen weight.
-            self.trainable: torch.nn.Module = _module_of(self._policy.parameters)
-        self._frozen_from = state if isinstance(self._policy, FrozenPolicy) else None
-        self._teachers = self._teachers or Teachers(self._policy)
-        if self._site is not None and self._fitting:  # before a sampler takes the memory that is left
-            self._teachers.prepare(teachers_of(self.objective))
-        if self._site is not None and not self.active_sampler.started:
-            with self.monitor.phase("starting the sampler"):
-                self.active_sampler.start(self._policy, self._site)
-            self.monitor.take_times()  # they belong to no step
-            self._data.drop_too_long(self._policy)
+        for part in with_parts(self._objective_state.objective) if stage == "fit" else ():
+            require(
+                self.trainer.datamodule.group_size >= part.min_group_size,
+                f"data.group_size must be at least {part.min_group_size}, the min_group_size of {type(part).__name__}, "
+                "which compares a problem's attempts.",
+            )
+        sampler = self.engine.sampler
+        check_sampler(self.quantization, sampler.remote)
+        self.engine.ranks.gather(partial(sampler.check, self.lora is None))
+        if sampler.remote and self.compute.kv_cache_gb:
+            logger.warning("model.compute.kv_cache_gb is the built-in sampler's, and is unused.")
 
-    @property
-    def _data(self) -> RolloutDataModule:
-        data = getattr(self.trainer, "datamodule", None)
-        require(isinstance(data, RolloutDataModule), "A PolicyModule needs datamodule=RolloutDataModule(...).")
-        return data  # type: ignore[return-value]
+    def _policy_settings(self, prompt: PromptFormat, new_tokens: int) -> PolicySettings:
+        model = (self.name, self.adapter, self.quantization, self.base_dtype, self.lora, self.compute)
+        return PolicySettings(*model, prompt, new_tokens)
+
+    def _load_policy(self, state: State | None) -> None:
+        if self.loader.restore(state):
+            return
+        self.engine.stop()
+        replaces_one = hasattr(self, "trainable")
+        self.trainable = torch.nn.Module()
+        # Lightning sees only what is trained, so it never casts, copies, broadcasts or saves a frozen weight.
+        self.trainable = as_module(self.loader.load(state, replaces_one).parameters)
+
+    def _start_sampling(self) -> None:
+        trainer, engine = self.trainer, self.engine
+        if self.loader.target.stage == "fit":  # before a sampler takes the memory that is left
+            self.teachers.prepare(teachers_of(self.objective))
+        gpus = trainer.device_ids if self.policy.device.type == "cuda" else []
+        reserved = self._bytes_to_come() if self.loader.target.stage == "fit" else 0
+        context = SamplerContext(engine.ranks, trainer.node_rank, gpus, self._run_folder, engine.monitor.tick, reserved)
+        engine.start(self.policy, context)
+        trainer.datamodule.connect(engine)
+
+    def _bytes_to_come(self) -> int:
+        """Bytes that training will still allocate: optimiser state, gradient buckets and the reference."""
+        policy = self.policy
+        copies = 2.0 + (self.engine.ranks.count > 1 and not policy.sharded)
+        if policy.trains_all_weights and self.objective.needs_reference():
+            copies += policy.dtype.itemsize / 4
+        return int(copies * sum(local(weight).nbytes for weight in policy.parameters.values()))
 
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        data = self._data
+        data = self.trainer.datamodule
         checkpoint.pop(data.CHECKPOINT_HYPER_PARAMS_KEY, None)  # objects, which weights_only=True would refuse
         checkpoint |= checkpoints.own_entries(self.policy.describe(), self.counters)
-        checkpoint["seed"] = self.seed
+        checkpoint["seed"] = self.engine.seed
         checkpoint["objective"] = self._objective_state.saved()
-        checkpoint[shards.AVERAGES] = self._teachers.averages if self._teachers else {}
-        checkpoint["teachers"] = self._teacher_fingerprints
+        checkpoint[shards.AVERAGES] = self.teachers.averages
+        checkpoint["teachers"] = self.teachers.fingerprints
         checkpoint["hyper_parameters"] = arguments_of(self)
         checkpoint["prompt"] = describe(data.trained_format)
         checkpoint["max_new_tokens"] = data.validation_tokens
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stage, seed = self.loader.target.stage, self.engine.seed
         self._load_policy(checkpoints.policy_state(checkpoint))
-        trains = self._site is not None and self._fitting
+        if stage is not None and self.engine.policy is None:  # the checkpoint needed another policy than `setup`'s
+            self._start_sampling()
         if "shards" in checkpoint:
-            shards.fill_in(checkpoint, self.policy.parameters, optimizers=trains)
-        if trains and self._teachers is not None:
-            self._teachers.restore(checkpoint.pop(shards.AVERAGES, {}), checkpoint.get("teachers", {}))
-        self._objective_state.load(checkpoint.get("objective"), trains)
+            shards.fill_in(checkpoint, self.policy.parameters, optimizers=stage == "fit")
+        if stage == "fit":
+            self.teachers.restore(checkpoint.pop(shards.AVERAGES, {}), checkpoint.get("teachers", {}))
+        self._objective_state.load(checkpoint.get("objective"), trains=stage == "fit")
         self.counters = Counters(**checkpoint["counters"])
-        if self._site is not None and (seed := checkpoint.get("seed", self.seed)) != self.seed:
-            logger.warning("The checkpoint was trained with seed_everything(%d), and the seed is %d.", seed, self.seed)
+        if stage is not None and (saved := checkpoint.get("seed", seed)) != seed:
+            logger.warning("The checkpoint was trained with seed_everything(%d), and the seed is %d.", saved, seed)
         checkpoint.pop("loops", None)  # they follow from the step: see `internals.place_loops`
 
     @classmethod
@@ -366,28 +308,15 @@ class PolicyModule(LightningModule):
         checkpoint = checkpoints.read_checkpoint(path)
         options = {name: arguments.pop(name) for name in ("strict", "weights_only") if name in arguments}
         module = rebuild(cls, checkpoint["hyper_parameters"], arguments)
-        module._prompt, module._new_tokens = PromptFormat(**checkpoint["prompt"]), checkpoint["max_new_tokens"]
         if isinstance(map_location, Mapping):
             map_location = next(iter(map_location.values()))
-        module._root_device = torch.device(map_location or ("cuda:0" if torch.cuda.is_available() else "cpu"))
-        stored = checkpoints.policy_state(checkpoint) if "shards" in checkpoint else None  # too large to keep a copy of
+        device = torch.device(map_location or ("cuda:0" if torch.cuda.is_available() else "cpu"))
+        settings = module._policy_settings(PromptFormat(**checkpoint["prompt"]), checkpoint["max_new_tokens"])
+        module.loader.target = Target(settings, device)
+        on_disk = checkpoints.policy_state(checkpoint) if "shards" in checkpoint else None  # too large to keep a copy
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"], strict=options.get("strict") is not False)
-        module.policy.refresh()
-        module._loaded, module.loaded_from = stored or module.policy.state(), str(path.resolve())
-        module._loaded_fingerprint = digest(str(module.policy.checksum()))
+        policy = module.policy
+        policy.refresh()
+        module.loader.origin = Origin(on_disk or policy.state(), str(path.resolve()), digest(str(policy.checksum())))
         return module
-
-
-def _module_of(parameters: Mapping[str, torch.nn.Parameter]) -> torch.nn.Module:
-    """Holds these very parameters, under their dotted names."""
-    root = torch.nn.Module()
-    for name, parameter in parameters.items():
-        *path, leaf = name.split(".")
-        holder = root
-        for part in path:
-            if not hasattr(holder, part):
-                holder.add_module(part, torch.nn.Module())
-            holder = holder.get_submodule(part)
-        holder.register_parameter(leaf, parameter)
-    return root

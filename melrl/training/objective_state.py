@@ -38,7 +38,7 @@ class ObjectiveState:
 
     @contextmanager
     def one_step(self) -> Iterator[None]:
-        """An abandoned step is done again after the resume, so it must leave no trace."""
+        """Note what a step changes, and undo it if the step is abandoned, since a resume does that step again."""
         state, shown = copy.deepcopy(self.objective.state_dict()), [*map(_shown, self._parts)]
         before = [{n: copy.deepcopy(v) for n, v in _own(part).items() if _is_plain(v)} for part in self._parts]
         try:

@@ -10,19 +10,19 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from melrl.engine.settings import Optimization
 from melrl.errors import require
-from melrl.training.flags import callbacks_of
+from melrl.training.typed import PolicyModule, Trainer
 
 logger = logging.getLogger("melrl")
 
 
-def backward(module: Any, loss: Tensor) -> None:
-    """`manual_backward` without its DDP part, which would hang on ranks with unequal numbers of micro-batches."""
+def backward(module: PolicyModule, loss: Tensor) -> None:
+    """Run `manual_backward` without its DDP part, which would hang on ranks with unequal numbers of micro-batches."""
     precision = module.trainer.precision_plugin
     precision.backward(precision.pre_backward(loss, module), module, None)
     precision.post_backward(loss, module)
 
 
-def step(module: Any, last: bool) -> None:
+def step(module: PolicyModule, last: bool) -> None:
     """One update. Lightning counts each step of a wrapped optimiser, so only a step's very last call is wrapped."""
     trainer, wrapped = module.trainer, module.optimizers()
     wrapped = wrapped if isinstance(wrapped, list) else [wrapped]
@@ -36,16 +36,16 @@ def step(module: Any, last: bool) -> None:
             optimizer.step()
         else:
             trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
-    for optimizer in trainer.optimizers:
-        for callback in callbacks_of(trainer):
-            callback.on_before_zero_grad(trainer, module, optimizer)
-        module.on_before_zero_grad(optimizer)
-        module.optimizer_zero_grad(trainer.current_epoch, trainer.fit_loop.batch_idx, optimizer)
+    for plain in trainer.optimizers:
+        for callback in trainer.callbacks:
+            callback.on_before_zero_grad(trainer, module, plain)
+        module.on_before_zero_grad(plain)
+        module.optimizer_zero_grad(trainer.current_epoch, trainer.fit_loop.batch_idx, plain)
     module.zero_grad()  # also of weights that no optimiser holds, which would add up in the gradient's norm
 
 
-def step_schedulers(module: Any) -> None:
-    """Called after each step and each validation. Only a plateau scheduler on a val/ metric follows the latter."""
+def step_schedulers(module: PolicyModule) -> None:
+    """Step the schedulers that are due: those on a val/ metric after a validation, and the others after a step."""
     trainer = module.trainer
     for config in trainer.lr_scheduler_configs:
         monitor = getattr(config.scheduler, "monitor", "")
@@ -60,10 +60,10 @@ class Schedulers(Callback):
 
     _saved: Any = None  # model.optimizer in the checkpoint
 
-    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, module: PolicyModule, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint["hyper_parameters"].get("optimizer")
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: PolicyModule) -> None:
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for config in trainer.lr_scheduler_configs:
             config.interval = "step"  # LearningRateMonitor logs by it
@@ -83,7 +83,7 @@ class Schedulers(Callback):
         if module.optimizer.warmup_steps or module.optimizer.schedule != "constant":
             logger.warning("configure_optimizers replaces model.optimizer.schedule and warmup_steps: they are unused.")
 
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, module: PolicyModule) -> None:
         step_schedulers(module)
 
 
@@ -106,6 +106,6 @@ class Schedule(LRScheduler):
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Lightning has just restored the optimiser, with the checkpoint's settings."""
+        """Apply the current settings, since Lightning has just restored the checkpoint's into the optimiser."""
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group.update(lr=rate, betas=self.settings.betas, weight_decay=self.settings.weight_decay)

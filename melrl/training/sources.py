@@ -12,7 +12,6 @@ from melrl.credentials import without_secrets
 from melrl.engine.streams import index_at, spare_indices, step_indices, turns
 from melrl.engine.tasks import Task
 from melrl.errors import require
-from melrl.policy.policy import Policy
 from melrl.policy.prompts import Prompter
 from melrl.problems import ProblemSet, Source, load_problems
 from melrl.problems.loading import report_unwinnable
@@ -30,15 +29,15 @@ _MATH_REWARDS = (MathReward, MathVerifyReward)
 
 
 @dataclass(frozen=True)
-class Posed:
-    """A loaded source."""
+class TaskSet:
+    """A source's problems, with the task that poses and grades them."""
 
     problems: ProblemSet
     task: Task
     source: Source
 
     @classmethod
-    def load(cls, source: Any, split: str, reward: Reward, prompt: PromptFormat) -> "Posed":
+    def load(cls, source: Any, split: str, reward: Reward, prompt: PromptFormat) -> "TaskSet":
         problems = load_problems(source, split)
         source = problems.source
         if source.reward is not None:
@@ -66,19 +65,19 @@ class Posed:
         return self.problems.name
 
     def summary(self, reveal: bool = False) -> dict[str, Any]:
-        """Its fingerprint covers the problems and the source's own settings, with their secrets only in format 2."""
+        """Name, size, and a hash of the problems and the source's settings. Format 2 hashed `reveal`ed secrets."""
         own = describe({"reward": self.source.reward and self.task.reward, "prompt": self.source.prompt}, reveal)
         own = choices_in(own if reveal else without_secrets(own))
         fingerprint = digest(self.problems.fingerprint + json.dumps(own)) if own else self.problems.fingerprint
         return {"name": self.name, "problems": len(self.problems), "fingerprint": fingerprint}
 
     def fingerprints(self, key: str) -> dict[str, str]:
-        """Of its own reward's code, and of the other columns, unless the reward is known to read none of them."""
+        """Hashes of its own reward's code and, unless the reward is known to read none, of the other columns."""
         code = of_code(self.source.reward and self.task.reward, f"{key}.reward")
         covered = self.source.exact or all(type(each) in _MATH_REWARDS for each in _parts(self.task.reward))
         return code if covered else code | {f"{key}.columns": of_columns(self.problems)}
 
-    def hold_out(self, count: int) -> tuple["Posed", "Posed"]:
+    def hold_out(self, count: int) -> tuple["TaskSet", "TaskSet"]:
         """The rest, and `count` problems as a set of their own. They are the same whatever the seed."""
         size, name = len(self.problems), f"{self.name}-holdout"
         require(count < size, f"Holding out {count:,} problems leaves none of the {size:,} of {self.name} to train on.")
@@ -87,8 +86,8 @@ class Posed:
         held = replace(held, name=name, _problems=tuple(replace(problem, source=name) for problem in held))
         return replace(self, problems=self.problems.without(ids[:count], "held out")), replace(self, problems=held)
 
-    def check(self, prompter: Prompter) -> None:
-        """Its format, against the model's."""
+    def check_format(self, prompter: Prompter) -> None:
+        """Refuse or warn of a prompt format that does not suit the model."""
         self.task.encode(prompter, first := self.problems[0])
         is_text = first.verbatim and not (first.verbatim.messages or first.verbatim.special_tokens)
         if is_text and prompter.tokenizer.chat_template:
@@ -98,13 +97,17 @@ class Posed:
                 *(self.name, self.problems.question_column),
             )
 
-    def fitting(self, policy: Policy, new_tokens: int) -> "Posed":
+    def longer_than(self, tokens: int, prompter: Prompter) -> list[str]:
+        """The ids of the problems with such prompts."""
+        return [problem.id for problem in self.problems if len(self.task.encode(prompter, problem)) > tokens]
+
+    def fitting(self, prompter: Prompter, context_length: int, new_tokens: int) -> "TaskSet":
         """Without the problems whose prompts leave no room for a rollout."""
-        too_long = [p.id for p in self.problems if not policy.fits(self.task.encode(policy.prompter, p), new_tokens)]
+        too_long = self.longer_than(context_length - new_tokens, prompter)
         require(
             len(too_long) < len(self.problems),
             f"No training prompt leaves room for data.max_new_tokens={new_tokens} in the model's context of "
-            f"{policy.context_length} tokens ({self.name}).",
+            f"{context_length} tokens ({self.name}).",
         )
         problems = self.problems.without(too_long, "too long for the model")
         logger.log(logging.WARNING if too_long else logging.INFO, "Training on %s", problems.summary())
@@ -117,7 +120,7 @@ def _parts(reward: Reward) -> list[Reward]:
     return [reward]
 
 
-def check_mixture(sets: Sequence[Posed]) -> None:
+def check_mixture(sets: Sequence[TaskSet]) -> None:
     names, weighted = [each.name for each in sets], {each.source.weight is not None for each in sets}
     require(
         len(set(names)) == len(names),
@@ -129,7 +132,7 @@ def check_mixture(sets: Sequence[Posed]) -> None:
 class Mixture:
     """The training sets. Which problems a step gets depends on the seed and the step alone."""
 
-    def __init__(self, sets: Sequence[Posed]) -> None:
+    def __init__(self, sets: Sequence[TaskSet]) -> None:
         self.sets, self.names = sets, [each.name for each in sets]
         self.weights = [each.source.weight or len(each.problems) for each in sets]
 
@@ -179,8 +182,10 @@ class Mixture:
         return metrics
 
 
-def report_unused(train: Sequence[Posed], validation: Sequence[Posed], reward: Reward, prompt: PromptFormat) -> None:
-    """Settings that reach no problem, and a benchmark that is not posed as its training set is."""
+def report_unused(
+    train: Sequence[TaskSet], validation: Sequence[TaskSet], reward: Reward, prompt: PromptFormat
+) -> None:
+    """Warn of settings that reach no problem, and of a benchmark that is not posed as its training set is."""
     sets = [*train, *validation]
     for name in ("system", "instruction", "template"):
         takers = [each for each in sets if not each.source.verbatim and getattr(each.source.prompt, name, None) is None]

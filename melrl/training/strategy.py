@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from melrl.errors import require
 from melrl.training import checkpoints, internals
 from melrl.training.callbacks.base import is_clean_stop
+from melrl.training.typed import PolicyModule
 
 
 class ShardedStrategy(ModelParallelStrategy):
@@ -44,8 +45,9 @@ class ShardedStrategy(ModelParallelStrategy):
         super().setup_environment()
 
     def on_exception(self, exception: BaseException) -> None:
-        """The other ranks may be inside a pass, and NCCL's orderly exit would wait for them until the timeout."""
-        if self.world_size > 1 and distributed.is_initialized() and not is_clean_stop(self.lightning_module, exception):
+        """Abort the process groups. The other ranks may be inside a pass, and an orderly exit would wait for them."""
+        module = cast(PolicyModule, self.lightning_module)
+        if self.world_size > 1 and distributed.is_initialized() and not is_clean_stop(module, exception):
             for group in {self.device_mesh.get_group("data_parallel"), distributed.group.WORLD}:
                 cast(Any, group).abort()
 

@@ -18,7 +18,8 @@ from melrl import limits
 from melrl.errors import MelrlError, require, require_at_least
 from melrl.report import plot_run
 from melrl.runs import Run, layout
-from melrl.training import flags, logs
+from melrl.training import flags, internals, logs, typed
+from melrl.training.callbacks.base import StepCallback
 from melrl.training.callbacks.limits import JobTimer, TokenBudget
 from melrl.training.callbacks.probing import Prober, Probing
 from melrl.training.callbacks.progress import ProgressDisplay, print_summary
@@ -28,7 +29,7 @@ from melrl.training.callbacks.signals import Signals
 from melrl.training.data import RolloutDataModule
 from melrl.training.describe import describe, global_seed, run_config
 from melrl.training.folder import RunFolder
-from melrl.training.module import PolicyModule, Start
+from melrl.training.module import PolicyModule, RunStart
 from melrl.training.strategy import ShardedStrategy
 
 # SIGUSR1 is how SLURM warns of a job's end.
@@ -36,7 +37,7 @@ STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SI
 _LIGHTNINGS_DEFAULTS = {name: each.default for name, each in inspect.signature(lightning.Trainer).parameters.items()}
 
 
-class Trainer(lightning.Trainer):
+class Trainer(typed.Trainer):
     def __init__(
         self,
         max_steps: int = 100,
@@ -132,6 +133,7 @@ class Trainer(lightning.Trainer):
             raise MelrlError(f"The trainer settings do not fit this machine: {' '.join(str(error).split())}") from error
         flags.check_strategy(self.strategy)  # what "auto" became
         flags.check_launch(self)
+        self.fit_loop.epoch_loop = internals.StepLoop(self, self._end_step)
 
     def fit(  # type: ignore[override]
         self, model: PolicyModule, datamodule: RolloutDataModule, ckpt_path: str | Path | None = None
@@ -150,12 +152,12 @@ class Trainer(lightning.Trainer):
         """Hands `prober` rollouts, from a model that is loaded as for `validate`. It keeps no run folder or log."""
         root, config = self._folder.root, self.config_of(model, data)
         folder = RunFolder(root if layout.is_run(root) else None)
-        kept = [each for each in flags.callbacks_of(self) if isinstance(each, Signals | ProgressDisplay)]
+        kept = [each for each in self.callbacks if isinstance(each, Signals | ProgressDisplay)]
         self.callbacks, self.loggers = [*kept, Probing(prober)], []
         with logs.quiet_libraries(self.is_global_zero), closing(self._display):
             self._connect_ranks(model)
             folder.open(self, "predict", ckpt_path and str(ckpt_path), config)
-            model.prepare(Start(config, folder.saved_policy(self), lambda: out), afresh=False)
+            model.prepare(RunStart(config, folder.saved_policy(self), lambda: out), afresh=False)
             checkpoint = folder.checkpoint and folder.checkpoint.absolute()
             super().predict(model, datamodule=data, ckpt_path=checkpoint, return_predictions=False)
 
@@ -167,6 +169,12 @@ class Trainer(lightning.Trainer):
             model.base_dtype = self._dtype
         return run_config(model, data, self._seed) | {"trainer": self._settings}
 
+    def _end_step(self) -> None:
+        """Show, record and save the step, in the callbacks' order."""
+        for callback in self.callbacks:
+            if isinstance(callback, StepCallback):
+                callback.on_step_end(self, self.lightning_module)
+
     def _connect_ranks(self, model: PolicyModule) -> None:
         self.strategy.connect(model)
         if self.strategy.launcher is None:
@@ -175,20 +183,20 @@ class Trainer(lightning.Trainer):
             self.strategy.launcher.launch(self.strategy.setup_environment)
 
     def _in_run_folder(self, stage: str, model: PolicyModule, data: RolloutDataModule, ckpt_path: Any) -> Run:
-        """Gives None where there is no folder: under fast_dev_run, or on a node that cannot see it."""
+        """Run Lightning's `stage` in the run folder. Returns None under fast_dev_run, or on a node that has none."""
         folder, config, checkpoint = self._folder, self.config_of(model, data), None
-        trial = cast(Any, self).fast_dev_run
+        trial = self.fast_dev_run
         require(not (trial and ckpt_path), "trainer.fast_dev_run opens no run folder: leave out ckpt_path.")
         with logs.quiet_libraries(self.is_global_zero), ExitStack() as stack:
             for part in (folder, self._recorder, self._display):
                 stack.callback(part.close)
             if trial:
-                model.prepare(Start(config), afresh=stage == "fit")
+                model.prepare(RunStart(config), afresh=stage == "fit")
             else:
                 self._connect_ranks(model)  # now, since only rank 0 knows whether there is a checkpoint
                 folder.open(self, stage, ckpt_path and str(ckpt_path), config)
                 checkpoint = folder.checkpoint and folder.checkpoint.absolute()
-                start = Start(config, folder.saved_policy(self), partial(folder.place, self, model))
+                start = RunStart(config, folder.saved_policy(self), partial(folder.place, self, model))
                 model.prepare(start, afresh=stage == "fit")
             if stage == "fit":
                 super().fit(model, datamodule=data, ckpt_path=checkpoint)

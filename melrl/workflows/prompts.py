@@ -10,7 +10,7 @@ from melrl.policy.prompts import Prompter
 from melrl.policy.published import load_tokenizer, tokenizer_files
 from melrl.problems import ProblemSet, Source
 from melrl.records import Problem
-from melrl.training.sources import Posed
+from melrl.training.sources import TaskSet
 
 
 class RenderedPrompt(NamedTuple):
@@ -29,12 +29,12 @@ def prompts_of(configs: Sequence[str], source: Source | None) -> Iterator[tuple[
         load_tokenizer(name, tokenizer_files(name, parsed.model.adapter)), data.prompt, load_config(name)
     )
     for each, split in [(source, "train")] if source else own:
-        posed = Posed.load(each, split, data.reward, data.prompt)
-        posed.check(prompter)
-        yield posed.problems, _rendered(posed, prompter)
+        task_set = TaskSet.load(each, split, data.reward, data.prompt)
+        task_set.check_format(prompter)
+        yield task_set.problems, _rendered(task_set, prompter)
 
 
-def _rendered(posed: Posed, prompter: Prompter) -> Iterator[RenderedPrompt]:
-    for problem in posed.problems:
-        tokens = posed.task.encode(prompter, problem)
+def _rendered(task_set: TaskSet, prompter: Prompter) -> Iterator[RenderedPrompt]:
+    for problem in task_set.problems:
+        tokens = task_set.task.encode(prompter, problem)
         yield RenderedPrompt(problem, prompter.decode(tokens), len(tokens))

@@ -23,7 +23,7 @@ import yaml
 import melrl
 from melrl.engine.ranks import Ranks
 from melrl.policy.saving import save_gathered
-from melrl.sampling.base import Request, Sampling, Site
+from melrl.sampling.base import Request, SamplerContext, Sampling
 from melrl.sampling.builtin import LocalSampler
 from melrl.sampling.vllm import weights
 from melrl.testing import write_tiny_model
@@ -111,7 +111,8 @@ def url(model, tmp_path_factory):
 def sampler(model, url):
     sampler = melrl.VLLM(url)
     sampler.check()
-    sampler.start(make_policy(model), Site(Ranks()))
+    sampler.start(make_policy(model), SamplerContext(Ranks()))
+    sampler.sync()
     yield sampler
     sampler.stop()
 
@@ -255,7 +256,7 @@ def test_a_partial_reload_stops_the_run(fit, url, monkeypatch):
 def test_a_run_notices_that_another_has_replaced_the_servers_weights(sampler, model, url):
     other = melrl.VLLM(url)
     other.check(all_weights=True)
-    other.start(make_policy(model, lora=None), Site(Ranks()))
+    other.start(make_policy(model, lora=None), SamplerContext(Ranks()))
     try:
         other.sync()
         with pytest.raises(melrl.MelrlError, match="needs a server to itself"):

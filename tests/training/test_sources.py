@@ -12,7 +12,7 @@ from melrl.config.cli import parse, to_arguments
 from melrl.engine.streams import turns
 from melrl.sampling.builtin import LocalSampler
 from melrl.training.describe import choices_in, describe
-from melrl.training.sources import Posed
+from melrl.training.sources import TaskSet
 from tests.support import SELF_TAUGHT, last_adapter
 
 WITH_MATH = {"class_path": "WeightedReward", "init_args": {"rewards": {"answer": "MathReward"}}}
@@ -184,7 +184,7 @@ def test_a_list_of_sources_replaces_an_earlier_one_whole(parts, tmp_path):
 def test_a_sources_fingerprint_holds_its_own_choices_and_no_default():
     def fingerprint(**settings):
         source = melrl.Source("arithmetic", **settings)
-        return Posed.load(source, "test", melrl.MathReward(), melrl.PromptFormat()).summary()["fingerprint"]
+        return TaskSet.load(source, "test", melrl.MathReward(), melrl.PromptFormat()).summary()["fingerprint"]
 
     choices = [{}, {"reward": half}, {"reward": has_letter}, {"prompt": melrl.PromptFormat(instruction="")}]
     assert len({fingerprint(**each) for each in choices}) == 4

@@ -23,9 +23,9 @@ TOKENS = 128
 class Probe:
     """One fixed text, scored by both sides. The gap on the bare base tells how much of any later gap is rounding."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, context_length: int) -> None:
         self.policy = policy
-        self.tokens = policy.prompter.encode(TEXT)[: min(TOKENS, policy.context_length - 1)]
+        self.tokens = policy.prompter.encode(TEXT)[: min(TOKENS, context_length - 1)]
         self._item = [Continuation(self.tokens[:1], self.tokens[1:])]
         self._base = policy.base_logprobs(self._item)[0].cpu()
         self._rounding: dict[str, float] = {}

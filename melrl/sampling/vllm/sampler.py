@@ -22,7 +22,7 @@ from melrl.policy.policy import Policy
 from melrl.policy.saving import gather_weights
 from melrl.records import Completion
 from melrl.runs import layout
-from melrl.sampling.base import Request, Sampler, SamplerError, Sampling, Site, Tick, rounding_gap
+from melrl.sampling.base import Request, Sampler, SamplerContext, SamplerError, Sampling, Tick, rounding_gap
 from melrl.sampling.vllm import protocol, server
 from melrl.sampling.vllm.client import Call, Client, Refused
 from melrl.sampling.vllm.probe import Probe
@@ -90,33 +90,28 @@ class VLLM(Sampler):
         self._sleeps = bool(self.sleep)
         self._servers = [self._describe(url, self._sleeps) for url in self._urls]
 
-    def start(self, policy: Policy, site: Site) -> None:
-        super().start(policy, site)
-        nodes = site.ranks.gather(lambda: 0 if self._urls else site.node)
-        self._leader = nodes.index(nodes[site.ranks.rank])  # the first rank that uses the same servers
-        self._probe = Probe(policy)  # now, since it may load the base for a moment, and a server would leave no room
+    def start(self, policy: Policy, context: SamplerContext) -> None:
+        super().start(policy, context)
+        nodes = context.ranks.gather(lambda: 0 if self._urls else context.node)
+        self._leader = nodes.index(nodes[context.ranks.rank])  # the first rank that uses the same servers
+        # Now, since it may load the base for a moment, and a server would leave no room.
+        self._probe = Probe(policy, policy.context_length)
         if not self._urls:
-            gpus = site.gpus if self.devices is None else self.devices
-            shared = not set(gpus).isdisjoint(site.gpus)
+            gpus = context.gpus if self.devices is None else self.devices
+            shared = not set(gpus).isdisjoint(context.gpus)
             self._sleeps = shared if self.sleep is None else self.sleep
-            site.ranks.gather(torch.cuda.empty_cache)
+            context.ranks.gather(torch.cuda.empty_cache)
             self._servers, socket, self._log = self._from_leader(lambda: self._launch(gpus, shared))
             self._client = replace(self._client, socket=socket)
-        shortest = min(each.context_length for each in self._servers)
-        if shortest < policy.context_length:
-            logger.warning("vLLM's --max-model-len or its memory limits the context to %d tokens", shortest)
-            policy.context_length = shortest
-            if len(self._probe.tokens) >= shortest:
-                self._probe = Probe(policy)
-        self._sent: list[Any] = []
+        self.context_length = min(each.context_length for each in self._servers)
+        if self.context_length < policy.context_length:
+            logger.warning("vLLM's --max-model-len or its memory limits the context to %d tokens", self.context_length)
+            if len(self._probe.tokens) >= self.context_length:
+                self._probe = Probe(policy, self.context_length)
         self._from_leader(self._take_servers)
-        if not policy.trains_all_weights:  # all weights are slow to send, and a checkpoint may yet replace them
-            self.sync()
 
-    def sync(self) -> None:
-        ranks, weights = self._site.ranks, {}
-        checksums = ranks.gather(self.policy.checksum)
-        changed = checksums != self._sent
+    def sync(self, changed: bool = True) -> None:
+        ranks, weights = self._context.ranks, {}
         if changed:
             self._probe.score()
             if self.policy.trains_all_weights:
@@ -125,7 +120,7 @@ class VLLM(Sampler):
             ranks.gather(torch.cuda.empty_cache)
             self._from_leader(lambda: self._publisher.wake())
         if changed:
-            self._version, self._sent = self._from_leader(lambda: self._publisher.publish(weights)), checksums
+            self._served_name = self._from_leader(lambda: self._publisher.publish(weights))
 
     def sample(self, requests: Sequence[Request], sampling: Sampling, tick: Tick) -> list[Completion]:
         require(
@@ -136,10 +131,9 @@ class VLLM(Sampler):
         # Rows with one prompt go to one server, which then reads that prompt once.
         turns = {prompt: turn for turn, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
         for request in requests:
-            self.policy.require_fit(request.prompt, sampling.max_new_tokens)
-            chosen = self._servers[(self._site.ranks.rank + turns[request.prompt]) % len(self._servers)]
-            body = partial(protocol.completion_body, self._version, chosen, request, sampling, prompter)
-            read = partial(protocol.read_completion, self._version, request, sampling, prompter)
+            chosen = self._servers[(self._context.ranks.rank + turns[request.prompt]) % len(self._servers)]
+            body = partial(protocol.completion_body, self._served_name, chosen, request, sampling, prompter)
+            read = partial(protocol.read_completion, self._served_name, request, sampling, prompter)
             calls.append(Call(f"{chosen.url}/v1/completions", body, read, protocol.Generated))
         with self._with_the_log():
             return self._run(calls, tick)
@@ -158,15 +152,15 @@ class VLLM(Sampler):
     def _from_leader(self, work: Callable[[], Any]) -> Any:
         def as_leader() -> Any:
             with self._with_the_log():
-                return work() if self._site.ranks.rank == self._leader else None
+                return work() if self._context.ranks.rank == self._leader else None
 
-        return self._site.ranks.gather(as_leader)[self._leader]
+        return self._context.ranks.gather(as_leader)[self._leader]
 
     def _launch(self, gpus: Sequence[int], shared: bool) -> tuple[list[ServerInfo], str, Path]:
         sleep_mode = self._sleeps and bool(gpus)  # a server on a CPU refuses the mode, and sleeps without it
-        share = server.free_share(self.policy.device, self._site.still_needed(self.policy)) if shared else None
+        share = server.free_share(self.policy.device, self._context.bytes_reserved) if shared else None
         arguments = server.serve_arguments(self.policy, len(gpus), sleep_mode, share, self._arguments)
-        self._log = log = (self._site.run_folder() or Path(tempfile.mkdtemp(prefix="melrl-"))) / layout.SERVER_LOG
+        self._log = log = (self._context.run_folder() or Path(tempfile.mkdtemp(prefix="melrl-"))) / layout.SERVER_LOG
         logger.info("Starting vLLM, which logs to %s", log)
         self._server = started = server.Server(self._program, arguments, gpus, log)
         self._closing.callback(started.stop)
@@ -180,7 +174,7 @@ class VLLM(Sampler):
 
     def _is_up(self, url: str) -> bool:
         with suppress(SamplerError):
-            return bool(self._client.run([Call(f"{url}/health")], self._site.tick, retries=()))
+            return bool(self._client.run([Call(f"{url}/health")], self._context.tick, retries=()))
         return False
 
     def _describe(self, url: str, sleep_mode: bool) -> ServerInfo:
@@ -194,12 +188,12 @@ class VLLM(Sampler):
 
     def _take_servers(self) -> None:
         # Named after the run, so that a resume finds what a killed start left behind.
-        run = self._site.run_folder()
+        run = self._context.run_folder()
         name = hashlib.sha256(bytes(run.resolve())).hexdigest()[:16] if run else os.urandom(8).hex()
         temporary = self._server.folder if self._server else tempfile.gettempdir()
         folder = Path(self.folder or run or temporary).expanduser().resolve() / f".melrl-weights-{name}"
         kind = FullPublisher if self.policy.trains_all_weights else AdapterPublisher
-        self._publisher = kind(self._probe, self._servers, folder, partial(self._run, tick=self._site.tick))
+        self._publisher = kind(self._probe, self._servers, folder, partial(self._run, tick=self._context.tick))
         if self._urls:
             briefly = partial(replace(self._client, timeout=LEAVING_SECONDS).run, tick=lambda _: None, retries=())
             self._closing.callback(self._publisher.leave, briefly, partial(self._client.run, tick=lambda _: None))

@@ -1,34 +1,27 @@
 """The end of a step, which the callbacks that write it down wait for."""
 
-from typing import Any
-
 from lightning.pytorch import Callback
 
 from melrl.engine.monitor import Interrupted
+from melrl.training.typed import PolicyModule, Trainer
 
 
-def is_clean_stop(module: Any, exception: BaseException) -> bool:
+def is_clean_stop(module: PolicyModule, exception: BaseException) -> bool:
     """Whether the weights are those of the last whole step, and every rank is here to save them."""
-    failed_cleanly = exception is module.monitor.failure and module.ranks.all_raised(exception)
+    engine = module.engine
+    failed_cleanly = exception is engine.monitor.failure and engine.ranks.all_raised(exception)
     return failed_cleanly or isinstance(exception, Interrupted)
 
 
 class StepCallback(Callback):
-    """Lightning has no hook after both a step and its validation. This one may be called twice for one step."""
+    """A callback with one more hook, which `melrl.Trainer` calls once a step and its validation are over."""
 
-    def on_step_end(self, trainer: Any, module: Any) -> None:
-        """Also for the step that a run starts from. All that the step logged has reached the loggers."""
+    def on_step_end(self, trainer: Trainer, module: PolicyModule) -> None:
+        """Called also for the step that a run starts from, and twice for its last. The loggers have the step."""
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: PolicyModule) -> None:
         self.on_step_end(trainer, module)
 
-    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        """For `validate`, and for a `fit` that had no step left."""
+    def teardown(self, trainer: Trainer, module: PolicyModule, stage: str) -> None:
+        """End the step of a `validate`, or of a `fit` that had no step left."""
         self.on_step_end(trainer, module)
-
-
-def end_step(trainer: Any) -> None:
-    """The DataModule calls this when Lightning asks it for the next step's batch."""
-    for callback in trainer.callbacks:
-        if isinstance(callback, StepCallback):
-            callback.on_step_end(trainer, trainer.lightning_module)

@@ -5,20 +5,22 @@ from typing import Any
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Timer
 
+from melrl.training.typed import PolicyModule, Trainer
+
 
 class TokenBudget(Callback):
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: PolicyModule) -> None:
         trainer.should_stop |= module.counters.generated_tokens >= self.tokens
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: PolicyModule, *_: Any) -> None:
         self.on_fit_start(trainer, module)
 
 
 class JobTimer(Timer):
-    """`max_time` holds for each start, so that a job that is queued again has all its time again."""
+    """Lightning's Timer with no saved state, so that a job that is queued again has all of `max_time` again."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -3,7 +3,6 @@
 import math
 import time
 from datetime import timedelta
-from typing import Any
 
 from lightning.pytorch.callbacks import Timer
 from rich.console import Console
@@ -14,6 +13,7 @@ from melrl.runs import Run
 from melrl.runs.reader import comparable_metrics
 from melrl.training.callbacks.base import StepCallback
 from melrl.training.callbacks.recorder import RowLogger
+from melrl.training.typed import PolicyModule, Trainer
 
 QUIET_SECONDS = 30  # a log file hears of a long phase this often
 
@@ -26,17 +26,17 @@ class ProgressDisplay(StepCallback):
         self._token_budget = max_generated_tokens
         self._bar: Progress | None = None
 
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: PolicyModule, stage: str) -> None:
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self._last_line, self._outlook = time.monotonic(), ""
         if trainer.is_global_zero:
-            module.monitor.listener = self._show_phase
+            module.engine.monitor.listener = self._show_phase
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: PolicyModule) -> None:
         self._first_step, self._started = module.counters.step, time.monotonic()
 
-    def on_step_end(self, trainer: Any, module: Any) -> None:
-        """Runs before the recorder, which takes the step's row away."""
+    def on_step_end(self, trainer: Trainer, module: PolicyModule) -> None:
+        """Print the step's line. This runs before the recorder, which takes the step's row away."""
         state, metrics = module.counters, self._logger.row
         if "tokens/generated" not in metrics or not trainer.is_global_zero or trainer.state.fn != "fit":
             return
@@ -59,13 +59,13 @@ class ProgressDisplay(StepCallback):
             self._bar.stop()
             self._bar = None
 
-    def _seconds_left(self, trainer: Any) -> float:
-        """Until the first of the limits on steps, tokens and time."""
+    def _seconds_left(self, trainer: Trainer) -> float:
+        """The time until the first of the limits on steps, tokens and time."""
         state = trainer.lightning_module.counters
         steps = trainer.max_steps - state.step
         if self._token_budget is not None and state.generated_tokens:
             steps = min(steps, math.ceil(state.step * (self._token_budget / state.generated_tokens - 1)))
-        limits = [steps * (time.monotonic() - self._started) / (state.step - self._first_step)]
+        limits: list[float | None] = [steps * (time.monotonic() - self._started) / (state.step - self._first_step)]
         limits += [timer.time_remaining() for timer in trainer.callbacks if isinstance(timer, Timer)]
         return max(min(limit for limit in limits if limit is not None), 0)
 

@@ -9,7 +9,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from melrl.runs import layout
 from melrl.training.callbacks.base import StepCallback, is_clean_stop
+from melrl.training.data import Rollouts
 from melrl.training.folder import RunFolder
+from melrl.training.typed import PolicyModule, Trainer
 
 SAVED_GROUPS = 2  # of a step, unless all are
 
@@ -26,17 +28,17 @@ class RowLogger(Logger):
 
     @property
     def save_dir(self) -> str:
-        """Which Lightning gives as `trainer.log_dir`."""
+        """What Lightning gives as `trainer.log_dir`."""
         return self._save_dir
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """`step` goes unused, since each of Lightning's callers counts it in its own way."""
+        """Add to the row. `step` goes unused, since each of Lightning's callers counts it in its own way."""
         for name in metrics.keys() - {"step", *(["epoch"] if type(metrics.get("epoch")) is int else [])}:  # Lightning's
             value = math.nan if metrics[name] is None else float(metrics[name])
             self.row[name] = int(value) if name.startswith("tokens/") and value.is_integer() else value
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """config.yaml holds them."""
+        """Do nothing, since config.yaml holds them."""
 
 
 class Recorder(StepCallback):
@@ -46,7 +48,7 @@ class Recorder(StepCallback):
         self.logger = logger
         self._clear()
 
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: PolicyModule, stage: str) -> None:
         self._clear()
 
     def _clear(self) -> None:
@@ -54,32 +56,34 @@ class Recorder(StepCallback):
         self._validation: list[dict[str, Any]] = []
         self.logger.row = {}
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        """After the model is loaded, so that a run that cannot start changes nothing."""
+    def on_fit_start(self, trainer: Trainer, module: PolicyModule) -> None:
+        """Begin writing the folder. The model is loaded by now, so a run that cannot start changes nothing."""
         self.folder.begin(trainer, module)
         if trainer.is_global_zero:  # purge_step hides the events of steps that a killed run logged and this one repeats
             self.logger.experiment = SummaryWriter(str(self.folder.path), purge_step=module.counters.step + 1)
 
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, module: PolicyModule) -> None:
         if trainer.state.fn == "validate":
             self.on_fit_start(trainer, module)
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: PolicyModule, outputs: Any, batch: Rollouts, *_: Any
+    ) -> None:
         rollouts = [row for group in batch.groups[: self.saved_groups] for row in group.to_records()]
-        planned = module.last_step.records
+        planned = batch.result.records
         self._records = {**planned, "rollouts": [*rollouts, *planned.get("rollouts", ())]}
-        self.logger.log_metrics(module.last_step.metrics)  # whatever log_every_n_steps is: `compare` adds them up
+        self.logger.log_metrics(batch.result.metrics)  # whatever log_every_n_steps is: `compare` adds them up
 
-    def on_validation_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, module: PolicyModule, outputs: Any, *_: Any) -> None:
         for name in trainer.datamodule.benchmarks if outputs else ():
             self._validation += [{"benchmark": name, **row} for row in outputs[name].to_records()]
 
-    def on_step_end(self, trainer: Any, module: Any) -> None:
+    def on_step_end(self, trainer: Trainer, module: PolicyModule) -> None:
         # The other ranks wait here, so that none exits in mid-write, and all hear of a full disk.
-        module.ranks.from_first(lambda: self._write(module.counters.step))
+        module.engine.ranks.from_first(lambda: self._write(module.counters.step))
         self._clear()
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: PolicyModule, exception: BaseException) -> None:
         if is_clean_stop(module, exception) and self._records:  # the step is whole, though its validation is not
             self.on_step_end(trainer, module)
 

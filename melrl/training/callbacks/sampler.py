@@ -1,13 +1,13 @@
 """Stopping the sampler, however a run ends."""
 
-from typing import Any
-
 from lightning.pytorch import Callback
+
+from melrl.training.typed import PolicyModule, Trainer
 
 
 class SamplerStop(Callback):
-    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        module.active_sampler.stop()
+    def teardown(self, trainer: Trainer, module: PolicyModule, stage: str) -> None:
+        module.engine.stop()
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        module.active_sampler.stop()
+    def on_exception(self, trainer: Trainer, module: PolicyModule, exception: BaseException) -> None:
+        module.engine.stop()

@@ -10,15 +10,16 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from melrl.engine.monitor import Interrupted
+from melrl.engine.monitor import Interrupted, Monitor
 from melrl.errors import Stopped
+from melrl.training.typed import PolicyModule, Trainer
 
 ECHO_SECONDS = 0.25  # a scheduler signals every process, and a launcher then passes its own signal on
 GRACE_SECONDS = 5.0
 
 
 class Signals(Callback):
-    """The first signal only sets a flag, so that it never lands inside an update, a save or a collective call.
+    """Turns the first signal into a flag, so that it never lands inside an update, a save or a collective call.
 
     Lightning's own handler makes a collective call, which can hang. It installs that after `on_fit_start`, so ours
     replaces it in whichever hook comes next. At the end Lightning puts back the handlers that it found.
@@ -29,27 +30,27 @@ class Signals(Callback):
         self._watchdog: _Watchdog | None = None
         self._first_at = 0.0
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: PolicyModule) -> None:
         if threading.current_thread() is threading.main_thread():
             self._watchdog = self._watchdog or _Watchdog(self.numbers, trainer.strategy.launcher)
             for number in self.numbers:
-                signal.signal(number, partial(self._handle, module.monitor))
+                signal.signal(number, partial(self._handle, module.engine.monitor))
 
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, module: PolicyModule) -> None:
         self.on_train_start(trainer, module)
 
-    def on_predict_start(self, trainer: Any, module: Any) -> None:
+    def on_predict_start(self, trainer: Trainer, module: PolicyModule) -> None:
         self.on_train_start(trainer, module)
 
-    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, module: PolicyModule, stage: str) -> None:
         if self._watchdog is not None:
             self._watchdog.close()
             self._watchdog = None
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: PolicyModule, exception: BaseException) -> None:
         self.teardown(trainer, module, "")
 
-    def _handle(self, monitor: Any, number: int, _: Any) -> None:
+    def _handle(self, monitor: Monitor, number: int, _: Any) -> None:
         if monitor.stop_signal is None:
             monitor.stop_signal, self._first_at = number, time.monotonic()
         elif time.monotonic() - self._first_at > ECHO_SECONDS:

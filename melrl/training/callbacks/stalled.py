@@ -9,6 +9,8 @@ from lightning.pytorch import Callback
 from melrl.objectives import MEL, RFT, SDPO
 from melrl.objectives.base import teachers_of, with_parts
 from melrl.records import Group
+from melrl.training.data import Rollouts
+from melrl.training.typed import PolicyModule, Trainer
 
 logger = logging.getLogger("melrl")
 
@@ -19,12 +21,14 @@ class StallWarning(Callback):
     steps = 0
     _told_of_threshold = False
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: PolicyModule, outputs: Any, batch: Rollouts, batch_idx: int
+    ) -> None:
         self._check_threshold(module, batch.groups)
         has_signal = any(group.mixed or len(set(group.rewards)) > 1 for group in batch.groups)
-        has_signal &= module.last_step.metrics["train/groups"] > 0
+        has_signal &= batch.result.metrics["train/groups"] != 0
         if all(part.min_group_size == 1 for part in with_parts(module.objective)) or teachers_of(module.objective):
-            has_signal = module.last_step.metrics["train/grad_norm"] != 0  # it may learn from groups of one kind
+            has_signal = batch.result.metrics["train/grad_norm"] != 0  # it may learn from groups of one kind
         self.steps = 0 if has_signal else self.steps + 1
         if self.steps and self.steps % STEPS_TO_WARN == 0:
             advice = (
@@ -39,8 +43,8 @@ class StallWarning(Callback):
                 advice,
             )
 
-    def _check_threshold(self, module: Any, groups: Sequence[Group]) -> None:
-        """A graded reward may rank the rollouts and call none of them right. GRPO learns from that. These cannot."""
+    def _check_threshold(self, module: PolicyModule, groups: Sequence[Group]) -> None:
+        """Warn if a reward ranks the rollouts but calls all or none right, which MEL, RFT and SDPO cannot use."""
         names = [type(part).__name__ for part in with_parts(module.objective) if isinstance(part, MEL | RFT | SDPO)]
         all_alike = len({each.correct for group in groups for each in group.completions}) == 1
         if names and all_alike and any(group.varied for group in groups) and not self._told_of_threshold:

@@ -9,60 +9,63 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
+from melrl.engine.rollouts import Attempts
 from melrl.engine.settings import Evaluation
 from melrl.errors import require
 from melrl.records import Group
 from melrl.training import internals
 from melrl.training.callbacks.metrics import AvgAtK, PassAtK
-from melrl.training.data import Attempts
-from melrl.training.logs import exactly
+from melrl.training.logs import as_float64_tensors
+from melrl.training.typed import PolicyModule, RolloutDataModule, Trainer
 
 
 class Validation(Callback):
-    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        """A run that took itself to be at step 0 would rewind its folder to there."""
+    def on_load_checkpoint(self, trainer: Trainer, module: PolicyModule, checkpoint: dict[str, Any]) -> None:
+        """Refuse a module that did not restore its counters. It would rewind its run folder to step 0."""
         restored = asdict(module.counters) == checkpoint["counters"]
         require(restored, "A module's on_load_checkpoint must call super().on_load_checkpoint.")
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        """A resumed run first scores its step if a stop cut that validation short."""
+    def on_fit_start(self, trainer: Trainer, module: PolicyModule) -> None:
+        """Put the loops at the run's step, and validate that first if it is due and has no scores yet."""
         step, validated = module.counters.step, module.counters.validated_step
         interval = getattr(trainer, "val_check_interval", None)
         due = validated is None or _is_last(trainer, step) or (type(interval) is int and step % interval == 0)
         internals.place_loops(trainer, step, validate_first=due and validated != step)
 
-    def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
+    def on_sanity_check_start(self, trainer: Trainer, module: PolicyModule) -> None:
         """Makes the sanity pass a full validation, which loggers and callbacks then see."""
         trainer.validating = True
         self._strict = [each for each in trainer.callbacks if isinstance(each, EarlyStopping) and each.strict]
         for stopper in self._strict:  # it may monitor a training metric, and there is none yet
             stopper.strict = False
 
-    def on_sanity_check_end(self, trainer: Any, module: Any) -> None:
+    def on_sanity_check_end(self, trainer: Trainer, module: PolicyModule) -> None:
         for stopper in self._strict:
             stopper.strict = True
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        """Lightning validates a last step off the interval only if it was asked to stop."""
+    def on_train_batch_end(self, trainer: Trainer, module: PolicyModule, *_: Any) -> None:
+        """Ask for a stop after the last step, since only then does Lightning validate off the interval."""
         trainer.should_stop = _is_last(trainer, module.counters.step)
 
-    def on_validation_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, module: PolicyModule, outputs: Any, *_: Any) -> None:
         require(isinstance(outputs, Mapping), "validation_step must return what super().validation_step does.")
         scores = {name: _scores(outputs[name], trainer.datamodule.evaluation) for name in trainer.datamodule.benchmarks}
         scores["average"] = {key: fmean(each[key] for each in scores.values()) for key in next(iter(scores.values()))}
         module.counters = replace(module.counters, validated_step=module.counters.step)
         metrics = {f"val/{name}/{key}": value for name in scores for key, value in scores[name].items()}
         # The next step samples from the weights that were just sent, so their sync is that step's.
-        metrics["time/validation"] = sum(module.monitor.take_times(but="sync").values())
+        metrics["time/validation"] = sum(module.engine.monitor.take_times(but="sync").values())
         # Lightning wants them reduced over the ranks, which all agree. Their maximum, unlike their mean, is exact.
-        module.log_dict(exactly(metrics | module.counters.metrics(), module.device), reduce_fx="max", sync_dist=True)
+        module.log_dict(
+            as_float64_tensors(metrics | module.counters.metrics(), module.device), reduce_fx="max", sync_dist=True
+        )
 
 
-def _is_last(trainer: Any, step: int) -> bool:
+def _is_last(trainer: Trainer, step: int) -> bool:
     return bool(trainer.should_stop or 0 <= trainer.max_steps <= step)
 
 
-def score_names(data: Any) -> list[str]:
+def score_names(data: RolloutDataModule) -> list[str]:
     benchmarks = [*data.benchmarks, "average"] if data.benchmarks else []
     scores = ("pass@1", *_sampled_metrics(data.evaluation), "reward")
     return [f"val/{name}/{score}" for name in benchmarks for score in scores]

@@ -18,6 +18,7 @@ from melrl.runs import Run, layout
 from melrl.runs.reader import comparable_metrics
 from melrl.training.checkpoints import files, shards
 from melrl.training.checkpoints.shards import TRAINED
+from melrl.training.typed import Trainer
 
 logger = logging.getLogger("melrl")
 
@@ -59,7 +60,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             layout.remove(Path(path))
 
 
-def install_io(trainer: Any, ranks: Ranks) -> None:
+def install_io(trainer: Trainer, ranks: Ranks) -> None:
     if type(trainer.strategy.checkpoint_io) in (TorchCheckpointIO, AtomicCheckpointIO):  # a user's own stays
         trainer.strategy.checkpoint_io = AtomicCheckpointIO(ranks)
 

@@ -20,7 +20,6 @@ from melrl.policy.memory import budgets_for
 from melrl.policy.settings import check_combination, check_sampler
 from melrl.training import flags
 from melrl.training.callbacks.saving import BYTES_PER_WEIGHT
-from melrl.training.describe import uses_reference
 from melrl.training.strategy import ShardedStrategy
 from melrl.workflows.plan.memory import FP32, USABLE, JobSpec
 from melrl.workflows.plan.remedies import remedies
@@ -97,7 +96,7 @@ def plan(arguments: Sequence[str], device_gb: float | None, prompt_tokens: int) 
         all_weights=model.lora is None,
         itemsize=getattr(torch, dtype).itemsize,
         quantization=model.quantization,
-        reference=model.adapter is not None or (model.lora is None and uses_reference(model.objective)),
+        reference=model.adapter is not None or (model.lora is None and model.objective.needs_reference()),
         vllm=model.sampler is not None,
         server_gpus=_server_gpus(model.sampler, trainer.devices, devices) if on_gpu else 0,
         server_sleeps=getattr(model.sampler, "sleep", None) is not False,

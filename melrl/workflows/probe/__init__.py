@@ -114,7 +114,7 @@ class _Prober:
             done = min(self._folder.begin(loaded), self._steps)
             return done, [donor for number in range(done) for donor in _hints(self._folder.batch(number + 1))]
 
-        done, self._hints = module.ranks.from_first(resume)
+        done, self._hints = module.engine.ranks.from_first(resume)
         if done:
             log.info("Resuming after batch %d of %d", done, self._steps)
         return range(self._start + done + 1, self._start + self._steps + 1)

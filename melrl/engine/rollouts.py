@@ -1,0 +1,134 @@
+"""The one owner of the sampler. Every token that a run generates comes from an actor that is made here."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from melrl.engine.actor import PolicyActor
+from melrl.engine.agreement import check_before_sampling
+from melrl.engine.monitor import Monitor
+from melrl.engine.ranks import Ranks
+from melrl.engine.settings import Evaluation
+from melrl.engine.streams import Stream
+from melrl.engine.tasks import Task
+from melrl.policy.policy import Policy
+from melrl.records import Completion, Group, Problem, Status
+from melrl.rewards import Reward
+from melrl.sampling.base import Sampler, SamplerContext
+
+UNATTEMPTED = Completion("", finished=False, status=Status.NO_ANSWER)
+
+
+@dataclass(frozen=True)
+class RolloutSettings:
+    """How problems are posed, sampled and graded. A source with no task gets `reward` and `instruction`."""
+
+    tasks: Mapping[str, Task]
+    reward: Reward
+    instruction: str
+    group_size: int
+    max_new_tokens: int
+    temperature: float
+
+
+class Attempts(NamedTuple):
+    """A benchmark's graded groups, one of each kind for a problem."""
+
+    greedy: list[Group]
+    sampled: list[Group]
+
+    def to_records(self) -> list[dict[str, Any]]:
+        greedy = [{**row, "sample": None} for group in self.greedy for row in group.to_records()]
+        return greedy + [row for group in self.sampled for row in group.to_records()]
+
+
+class RolloutEngine:
+    """Starts the sampler, syncs it with the policy before each use, pauses it for the update, and stops it.
+
+    Attributes:
+        policy: The one that is sampled from, between `start` and `stop`.
+        monitor: Times the phases of a step, and carries a request to stop.
+    """
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+        self.monitor, self.ranks, self.seed = Monitor(), Ranks(), 0
+        self.policy: Policy | None = None
+        self._version: list[list[int]] | None = None  # each rank's checksum of the weights that the sampler has
+        self._checked = False
+
+    def start(self, policy: Policy, context: SamplerContext) -> None:
+        self.policy, self._version, self._checked = policy, None, False
+        with self.monitor.phase("starting the sampler"):
+            self.sampler.start(policy, context)
+            if self.sampler.remote and not policy.trains_all_weights:
+                self._sync()  # so that a server's refusal shows at once. All weights are too slow to send twice
+        self.monitor.take_times()  # they belong to no step
+
+    def roll_out(
+        self, problems: Sequence[Problem], spare: Iterator[Problem], settings: RolloutSettings, step: int
+    ) -> tuple[list[Group], PolicyActor]:
+        """A training step's graded groups, and the actor with which its objective can sample more, or draw `spare`."""
+        actor = self._actor(settings, Stream.TRAINING, step)
+        actor.spare_problems = spare
+        with self.monitor.phase("rollout"):
+            return actor.attempt(problems), actor
+
+    def evaluate(
+        self, benchmarks: Mapping[str, Sequence[Problem]], settings: RolloutSettings, evaluation: Evaluation, step: int
+    ) -> dict[str, Attempts]:
+        """Attempt all benchmarks together, so that the device waits only once for the longest row."""
+        samples = evaluation.samples
+        with self.monitor.phase("validation"):
+            actor = self._actor(settings, Stream.VALIDATION, step)
+            fitting = {name: [p for p in each if actor.fits(actor.prompt(p))] for name, each in benchmarks.items()}
+            greedy, sampled = replace(actor, temperature=0.0).attempt_sets(fitting, 1), {}
+            if samples:
+                sampled = actor.attempt_sets(fitting, samples, evaluation.top_p, evaluation.top_k)
+        return {
+            name: Attempts(_of_all(each, greedy[name], 1), _of_all(each, sampled[name], samples) if samples else [])
+            for name, each in benchmarks.items()
+        }
+
+    def pause(self) -> None:
+        """Leave the device to the update."""
+        with self.monitor.phase("sync"):
+            self.sampler.pause()
+
+    def stop(self) -> None:
+        if self.policy is not None:
+            self.policy = None
+            self.sampler.stop()
+
+    def _sync(self) -> None:
+        """Bring the sampler to the policy's weights. A checksum also notices a change that a callback made."""
+        assert self.policy is not None
+        self.policy.refresh()
+        has_a_copy = self.sampler.remote or self.policy.sharded
+        version = self.ranks.gather(self.policy.checksum) if has_a_copy else None
+        self.sampler.sync(changed=version is None or version != self._version)
+        self._version = version
+
+    def _actor(self, settings: RolloutSettings, stream: Stream, step: int) -> PolicyActor:
+        assert self.policy is not None
+        actor = PolicyActor(
+            policy=self.policy,
+            sampler=self.sampler,
+            seed=(self.seed, stream),
+            step=step,
+            ranks=self.ranks,
+            monitor=self.monitor,
+            **vars(settings),
+        )
+        with self.monitor.phase("sync"):
+            self._sync()
+            if not self._checked and self.policy.path == "plain" and not self.sampler.remote:
+                self._checked = True
+                check_before_sampling(actor)
+        return actor
+
+
+def _of_all(problems: Sequence[Problem], attempted: Sequence[Group], count: int) -> list[Group]:
+    """A group for every problem. One that was too long to attempt is scored wrong."""
+    by_id = {group.problem.id: group for group in attempted}
+    return [by_id.get(problem.id) or Group(problem, (UNATTEMPTED,) * count) for problem in problems]

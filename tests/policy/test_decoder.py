@@ -157,6 +157,8 @@ def test_nothing_is_reused_from_a_generation_that_was_cut_short(tiny_model):
     assert_scored_as_sampled(policy, sample(policy))
 
 
+# Inductor imports torch.utils.mkldnn, which uses what torch itself has deprecated.
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated:DeprecationWarning")
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_the_step_compiles_once_and_whole_as_rows_come_and_go(tiny_model, backend, monkeypatch):
     graphs, name = [], tiny_model("qwen3", characters=FEW)

@@ -156,7 +156,10 @@ class PolicyActor:
         problems: Sequence[Problem] | None,
         seeds: Sequence[tuple[int, ...]] = (),
     ) -> list[tuple[Completion, ...]]:
-        """Sample `count` completions of each prompt, and grade them if there are `problems`. Every rank gets all."""
+        """Sample `count` completions of each prompt, and grade them if there are `problems`. Every rank gets all.
+
+        Training, validation and objectives all generate through here, so this is the place for a new kind of rollout.
+        """
         self._calls += 1
         seeds = seeds or [(*self.seed, self.step, self._calls, index) for index in range(len(prompts))]
 

@@ -69,7 +69,7 @@ class RolloutEngine:
         self, problems: Sequence[Problem], spare: Iterator[Problem], settings: RolloutSettings, step: int
     ) -> tuple[list[Group], PolicyActor]:
         """A training step's graded groups, and the actor with which its objective can sample more, or draw `spare`."""
-        actor = self._actor(settings, Stream.TRAINING, step)
+        actor = self._synced_actor(settings, Stream.TRAINING, step)
         actor.spare_problems = spare
         with self.monitor.phase("rollout"):
             return actor.attempt(problems), actor
@@ -80,7 +80,7 @@ class RolloutEngine:
         """Attempt all benchmarks together, so that the device waits only once for the longest row."""
         samples = evaluation.samples
         with self.monitor.phase("validation"):
-            actor = self._actor(settings, Stream.VALIDATION, step)
+            actor = self._synced_actor(settings, Stream.VALIDATION, step)
             fitting = {name: [p for p in each if actor.fits(actor.prompt(p))] for name, each in benchmarks.items()}
             greedy, sampled = replace(actor, temperature=0.0).attempt_sets(fitting, 1), {}
             if samples:
@@ -91,7 +91,7 @@ class RolloutEngine:
         }
 
     def pause(self) -> None:
-        """Leave the device to the update."""
+        """Leave the device to the update. With the waking that follows, this counts as `time/sync`."""
         with self.monitor.phase("sync"):
             self.sampler.pause()
 
@@ -109,7 +109,8 @@ class RolloutEngine:
         self.sampler.sync(changed=version is None or version != self._version)
         self._version = version
 
-    def _actor(self, settings: RolloutSettings, stream: Stream, step: int) -> PolicyActor:
+    def _synced_actor(self, settings: RolloutSettings, stream: Stream, step: int) -> PolicyActor:
+        """Sync the sampler, and give an actor that uses it. The first one also tries out the plain path."""
         assert self.policy is not None
         actor = PolicyActor(
             policy=self.policy,

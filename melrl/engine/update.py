@@ -64,7 +64,7 @@ class Update:
         self._weights_moved = False
 
     @classmethod
-    def after(
+    def from_rollouts(
         cls, groups: Sequence[Group], actor: PolicyActor, teachers: Teachers, backpropagate: Callable[[Tensor], object]
     ) -> "Update":
         """The update of the policy whose `actor` sampled these groups."""
@@ -217,7 +217,7 @@ class Update:
             setattr(batch, kind, score(list(batch.uses), None))
 
         wanted = [batch for batch in batches if always or batch.needs(f"uses_{kind}")]
-        self._ahead(batches, wanted, kind, score, store)
+        self._precompute(batches, wanted, kind, score, store)
 
     def _ask_teachers(self, batches: Sequence[MicroBatch]) -> None:
         """Store the teachers' log-probs. A teacher's top k are the policy's likeliest tokens, so those come first."""
@@ -230,31 +230,34 @@ class Update:
             batch.top_ids = [ids.cpu() for ids in policy.logprobs(list(batch.uses), likeliest)]
 
         with_top = [batch for batch in batches if any(teacher.top_k for teacher in batch.teachers)]
-        self._ahead(batches, with_top, "top", policy.logprobs, choose)
+        self._precompute(batches, with_top, "top", policy.logprobs, choose)
         for teacher in pending:
             taught = [batch for batch in batches if teacher in batch.teachers]
             for batch in taught:
                 for _, item in batch.teacher_inputs(teacher):
                     teachers.require_readable(teacher, item)
             with teachers.scoring(teacher) as score:
-                self._ahead(batches, taught, teacher, score, partial(MicroBatch.ask, teacher=teacher, score=score))
+                self._precompute(batches, taught, teacher, score, partial(MicroBatch.ask, teacher=teacher, score=score))
 
     @torch.no_grad()
-    def _ahead(
+    def _precompute(
         self,
         batches: Sequence[MicroBatch],
         wanted: Sequence[MicroBatch],
         what: object,
         score: Score,
-        keep: Callable[[MicroBatch], None],
+        store: Callable[[MicroBatch], None],
     ) -> None:
-        """Call `keep`, which makes one pass of `score`, once for each wanted one, on the rank that will train on it."""
+        """Call `store` for each `wanted` micro-batch that lacks `what`, on the rank that will train on it.
+
+        `store` makes one pass of `score`. A sharded model needs that pass from every rank, so the others score padding.
+        """
         chosen = {batch for batch in wanted if what not in batch.done}
 
         def work(batch: MicroBatch | None) -> None:
             with naming_the_budget("training", OUT_OF_MEMORY):
                 if batch is not None and batch in chosen:
-                    keep(batch)
+                    store(batch)
                 elif self.policy.sharded:
                     score(PADDING, None)
 

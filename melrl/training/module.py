@@ -29,6 +29,7 @@ from melrl.sampling import VLLM
 from melrl.sampling.base import Sampler, SamplerContext
 from melrl.sampling.builtin import LocalSampler
 from melrl.training import checkpoints, flags, optimization
+from melrl.training.callbacks.resuming import Resuming
 from melrl.training.callbacks.sampler import SamplerStop
 from melrl.training.callbacks.signals import Signals
 from melrl.training.callbacks.stalled import StallWarning
@@ -129,9 +130,9 @@ class PolicyModule(LightningModule):
     # One step
 
     def training_step(self, batch: Rollouts, batch_idx: int = 0) -> dict[str, Any]:
-        """Plan what to learn from the step's rollouts, update the policy, and log."""
+        """Plan, update the policy, and log. `RolloutDataModule.on_after_batch_transfer` has sampled the batch."""
         actor, learning_rate = batch.actor, self.trainer.optimizers[0].param_groups[0]["lr"]
-        update = Update.after(batch.groups, actor, self.teachers, partial(optimization.backward, self))
+        update = Update.from_rollouts(batch.groups, actor, self.teachers, partial(optimization.backward, self))
         with self._objective_state.one_step():
             with actor.phase("plan"):
                 groups, plan = make_plan(self.objective, batch.groups, actor)
@@ -183,11 +184,11 @@ class PolicyModule(LightningModule):
             self._objective_state.reset()
 
     def configure_callbacks(self) -> list[Callback]:
-        """Check the Trainer, and bring the callbacks that any Trainer needs. This is Lightning's first hook."""
+        """Bring the callbacks that any Trainer needs. They use the engine in their `setup`, which precedes ours."""
         flags.check_trainer(self.trainer)
         self.engine = RolloutEngine(self.sampler or LocalSampler())
         signals = [] if any(isinstance(each, Signals) for each in self.trainer.callbacks) else [Signals()]
-        return [optimization.Schedulers(), Validation(), StallWarning(), SamplerStop(), *signals]
+        return [optimization.Schedulers(), Resuming(), Validation(), StallWarning(), SamplerStop(), *signals]
 
     def setup(self, stage: str) -> None:
         """Load the policy and start sampling. A module goes on from its weights, unless a checkpoint replaces them."""

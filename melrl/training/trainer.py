@@ -148,13 +148,15 @@ class Trainer(typed.Trainer):
         require(self.limit_val_batches > 0, "trainer.limit_val_batches=0 leaves nothing to validate on.")
         return self._in_run_folder("validate", model, datamodule, ckpt_path)
 
-    def roll_out(self, model: PolicyModule, data: RolloutDataModule, ckpt_path: Any, prober: Prober, out: Path) -> None:
-        """Hands `prober` rollouts, from a model that is loaded as for `validate`. It keeps no run folder or log."""
+    def probe(self, model: PolicyModule, data: RolloutDataModule, ckpt_path: Any, prober: Prober, out: Path) -> None:
+        """Hand `prober` rollouts, from a model that is loaded as for `validate`. It keeps no run folder or log."""
         root, config = self._folder.root, self.config_of(model, data)
         folder = RunFolder(root if layout.is_run(root) else None)
         kept = [each for each in self.callbacks if isinstance(each, Signals | ProgressDisplay)]
-        self.callbacks, self.loggers = [*kept, Probing(prober)], []
-        with logs.quiet_libraries(self.is_global_zero), closing(self._display):
+        with logs.quiet_libraries(self.is_global_zero), closing(self._display), ExitStack() as stack:
+            for name, value in (("callbacks", [*kept, Probing(prober)]), ("loggers", [])):  # for this call alone
+                stack.callback(setattr, self, name, getattr(self, name))
+                setattr(self, name, value)
             self._connect_ranks(model)
             folder.open(self, "predict", ckpt_path and str(ckpt_path), config)
             model.prepare(RunStart(config, folder.saved_policy(self), lambda: out), afresh=False)

@@ -17,7 +17,10 @@ class StepCallback(Callback):
     """A callback with one more hook, which `melrl.Trainer` calls once a step and its validation are over."""
 
     def on_step_end(self, trainer: Trainer, module: PolicyModule) -> None:
-        """Called also for the step that a run starts from, and twice for its last. The loggers have the step."""
+        """All that the step logged has reached the loggers. A second call for one step must change nothing.
+
+        The loop calls this for the step that a run starts from, and for each later one but the last, which ends below.
+        """
 
     def on_train_end(self, trainer: Trainer, module: PolicyModule) -> None:
         self.on_step_end(trainer, module)

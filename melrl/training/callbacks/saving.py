@@ -23,7 +23,7 @@ BYTES_PER_WEIGHT = 12  # in fp32, with Adam's two moments
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """When to save. The last step, and the step before an interruption, are always saved.
+    """When to save, besides the first and the last step, and the last whole one after a signal or a failed reward.
 
     Attributes:
         every: Save after every this many steps.

@@ -27,8 +27,10 @@ class StallWarning(Callback):
         self._check_threshold(module, batch.groups)
         has_signal = any(group.mixed or len(set(group.rewards)) > 1 for group in batch.groups)
         has_signal &= batch.result.metrics["train/groups"] != 0
+        lack = "No group has had both a right and a wrong rollout"
         if all(part.min_group_size == 1 for part in with_parts(module.objective)) or teachers_of(module.objective):
             has_signal = batch.result.metrics["train/grad_norm"] != 0  # it may learn from groups of one kind
+            lack = "The gradient has been zero"
         self.steps = 0 if has_signal else self.steps + 1
         if self.steps and self.steps % STEPS_TO_WARN == 0:
             advice = (
@@ -37,11 +39,7 @@ class StallWarning(Callback):
                 else "If train/finished is low, raise data.max_new_tokens. If train/no_answer is high, try another "
                 "data.reward.answer_format. Otherwise try easier problems, a larger model or a larger data.group_size."
             )
-            logger.warning(
-                "No group has had both a right and a wrong rollout for %d steps, so there is nothing to learn from. %s",
-                self.steps,
-                advice,
-            )
+            logger.warning("%s for %d steps, so there is nothing to learn from. %s", lack, self.steps, advice)
 
     def _check_threshold(self, module: PolicyModule, groups: Sequence[Group]) -> None:
         """Warn if a reward ranks the rollouts but calls all or none right, which MEL, RFT and SDPO cannot use."""

@@ -1,7 +1,7 @@
 """Scoring what `validation_step` returns: at the start, at each interval, and at the end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -13,25 +13,12 @@ from melrl.engine.rollouts import Attempts
 from melrl.engine.settings import Evaluation
 from melrl.errors import require
 from melrl.records import Group
-from melrl.training import internals
 from melrl.training.callbacks.metrics import AvgAtK, PassAtK
 from melrl.training.logs import as_float64_tensors
 from melrl.training.typed import PolicyModule, RolloutDataModule, Trainer
 
 
 class Validation(Callback):
-    def on_load_checkpoint(self, trainer: Trainer, module: PolicyModule, checkpoint: dict[str, Any]) -> None:
-        """Refuse a module that did not restore its counters. It would rewind its run folder to step 0."""
-        restored = asdict(module.counters) == checkpoint["counters"]
-        require(restored, "A module's on_load_checkpoint must call super().on_load_checkpoint.")
-
-    def on_fit_start(self, trainer: Trainer, module: PolicyModule) -> None:
-        """Put the loops at the run's step, and validate that first if it is due and has no scores yet."""
-        step, validated = module.counters.step, module.counters.validated_step
-        interval = getattr(trainer, "val_check_interval", None)
-        due = validated is None or _is_last(trainer, step) or (type(interval) is int and step % interval == 0)
-        internals.place_loops(trainer, step, validate_first=due and validated != step)
-
     def on_sanity_check_start(self, trainer: Trainer, module: PolicyModule) -> None:
         """Makes the sanity pass a full validation, which loggers and callbacks then see."""
         trainer.validating = True
@@ -45,7 +32,7 @@ class Validation(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: PolicyModule, *_: Any) -> None:
         """Ask for a stop after the last step, since only then does Lightning validate off the interval."""
-        trainer.should_stop = _is_last(trainer, module.counters.step)
+        trainer.should_stop = is_last_step(trainer, module.counters.step)
 
     def on_validation_batch_end(self, trainer: Trainer, module: PolicyModule, outputs: Any, *_: Any) -> None:
         require(isinstance(outputs, Mapping), "validation_step must return what super().validation_step does.")
@@ -61,13 +48,13 @@ class Validation(Callback):
         )
 
 
-def _is_last(trainer: Trainer, step: int) -> bool:
+def is_last_step(trainer: Trainer, step: int) -> bool:
     return bool(trainer.should_stop or 0 <= trainer.max_steps <= step)
 
 
 def score_names(data: RolloutDataModule) -> list[str]:
     benchmarks = [*data.benchmarks, "average"] if data.benchmarks else []
-    scores = ("pass@1", *_sampled_metrics(data.evaluation), "reward")
+    scores = ("pass@1", *_sampled_metrics(data.evaluation), "finished", "reward")
     return [f"val/{name}/{score}" for name in benchmarks for score in scores]
 
 

@@ -77,7 +77,7 @@ def probe(
     settings = trainer.config_of(model, data), defaults_of(model, data, trainer), attempts
     with closing(_Prober(partial(ProbeFolder, out, *settings), mel or MEL(), steps, attempts)) as prober:
         data.steps_to_probe = partial(prober.steps_left, model, data)
-        trainer.roll_out(model, data, parsed.config.ckpt_path, prober, out)
+        trainer.probe(model, data, parsed.config.ckpt_path, prober, out)
         return prober.report() if trainer.is_global_zero else None
 
 

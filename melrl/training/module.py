@@ -187,8 +187,9 @@ class PolicyModule(LightningModule):
         """Bring the callbacks that any Trainer needs. They use the engine in their `setup`, which precedes ours."""
         flags.check_trainer(self.trainer)
         self.engine = RolloutEngine(self.sampler or LocalSampler())
-        signals = [] if any(isinstance(each, Signals) for each in self.trainer.callbacks) else [Signals()]
-        return [optimization.Schedulers(), Resuming(), Validation(), StallWarning(), SamplerStop(), *signals]
+        present = set(map(type, self.trainer.callbacks))  # melrl.Trainer has these two already, ahead of its recorder
+        early = [kind() for kind in (Signals, optimization.Schedulers) if kind not in present]
+        return [*early, Resuming(), Validation(), StallWarning(), SamplerStop()]
 
     def setup(self, stage: str) -> None:
         """Load the policy and start sampling. A module goes on from its weights, unless a checkpoint replaces them."""

@@ -58,7 +58,8 @@ def step_schedulers(module: PolicyModule) -> None:
 class Schedulers(Callback):
     """Fits the schedulers to a run that has steps and no epochs."""
 
-    _saved: Any = None  # model.optimizer in the checkpoint
+    def setup(self, trainer: Trainer, module: PolicyModule, stage: str) -> None:
+        self._saved: Any = None  # model.optimizer in the checkpoint
 
     def on_load_checkpoint(self, trainer: Trainer, module: PolicyModule, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint["hyper_parameters"].get("optimizer")

@@ -30,6 +30,7 @@ from melrl.training.data import RolloutDataModule
 from melrl.training.describe import describe, global_seed, run_config
 from melrl.training.folder import RunFolder
 from melrl.training.module import PolicyModule, RunStart
+from melrl.training.optimization import Schedulers
 from melrl.training.strategy import ShardedStrategy
 
 # SIGUSR1 is how SLURM warns of a job's end.
@@ -103,7 +104,7 @@ class Trainer(typed.Trainer):
         self._display = ProgressDisplay(row, max_generated_tokens)
         theirs = [callbacks] if isinstance(callbacks, lightning.Callback) else list(callbacks or [])
         has_bar = any(isinstance(callback, ProgressBar) for callback in theirs)
-        ours: list[lightning.Callback] = [Signals(STOP_SIGNALS)]
+        ours: list[lightning.Callback] = [Signals(STOP_SIGNALS), Schedulers()]  # whose refusals precede any write
         if max_generated_tokens is not None:
             require_at_least("trainer.max_generated_tokens", max_generated_tokens, 1)
             ours.append(TokenBudget(max_generated_tokens))

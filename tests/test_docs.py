@@ -1,5 +1,6 @@
 """The docs against the code: their examples run, and their lists are whole."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import yaml
 
 import melrl
 from melrl.config.cli import parse
@@ -17,33 +19,105 @@ from tests.support import TOY_CHARACTERS, toy_config
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
+GUIDES = DOCS / "guides"
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
+
+
+def anchors(page):
+    """GitHub's anchors for a page's headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)}
+
+
+@pytest.fixture
+def shell(tiny_model, tmp_path):
+    """Runs a page's commands as written, in a folder where the quickstart and its model are small stand-ins."""
+    config = yaml.safe_load((ROOT / "configs" / "quickstart.yaml").read_text())
+    config["data"] |= {"validation": [{"path": "arithmetic", "limit": 4}], "problems_per_step": 2, "max_new_tokens": 8}
+    config["trainer"]["max_steps"] = 2
+    (tmp_path / "quickstart").write_text(yaml.safe_dump(config))  # a file is found before a packaged name
+    shutil.copytree(tiny_model(), tmp_path / config["model"]["name"])
+    paths = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+
+    def run(script, program="bash -e"):
+        env = os.environ | paths | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+        result = subprocess.run([*program.split(), "-c", script], env=env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+
+    return run
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs(shell):
+    page = (DOCS / "tutorial.md").read_text()
+    shell("".join(blocks(page, "bash")))
+    assert Path("runs/report/report.html").exists() and Path("my-adapter/adapter_config.json").exists()
+    shell("".join(blocks(page, "python")), "python")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guide", sorted(GUIDES.glob("*.md")), ids=lambda guide: guide.stem)
+def test_a_guides_opening_example_trains(guide, shell):
+    opening = guide.read_text().split("\n## ")[0]
+    for name, source in zip(re.findall(r"`(\w+\.py)`", opening), blocks(opening, "python"), strict=True):
+        Path(name).write_text(source)
+    shell("".join(blocks(opening, "bash")))
+    runs = [melrl.Run(info.parent) for info in Path().rglob("run.json")]
+    assert runs and all(run.metrics().index.max() == 2 for run in runs)
+
+
+@pytest.mark.slow
+def test_the_lightning_pages_example_runs(shell):
+    shell(blocks((DOCS / "lightning.md").read_text(), "python")[0], "python")
+    assert list(Path().rglob("*.ckpt"))
 
 
 @pytest.mark.parametrize(
     ("example", "page"),
     [
-        ("retry.py", "extending.md"),
-        ("anchored.py", "extending.md"),
-        ("letters.py", "extending.md"),
-        ("sorting.py", "extending.md"),
+        ("retry.py", "guides/write-an-objective.md"),
+        ("letters.py", "guides/write-a-reward.md"),
+        ("sorting.py", "guides/write-a-reward.md"),
         ("my_module.py", "lightning.md"),
     ],
 )
-def test_the_guides_show_the_examples_as_they_are(example, page):
+def test_the_pages_show_the_examples_as_they_are(example, page):
     assert (DOCS / "examples" / example).read_text() in (DOCS / page).read_text()
 
 
-def test_the_rewards_pages_settings_build_rewards_that_grade(tmp_path, monkeypatch):
-    page = (DOCS / "custom-rewards.md").read_text()
-    (tmp_path / "my_rewards.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
+def test_the_data_guides_settings_name_sources(tmp_path, monkeypatch):
+    Path("my_tasks.py").write_text("def passes_tests(problem, text): return True")
     monkeypatch.syspath_prepend(tmp_path)
+    sources = []
+    for block in blocks((GUIDES / "train-on-my-data.md").read_text(), "yaml"):
+        Path("block.yaml").write_text(block)
+        sources.append(parse("fit", ["--model.name=x", "--config=block.yaml"]).datamodule.train)
+    assert sources[0].skip == 100 and [source.weight for source in sources[1]] == [3, 1]
+
+
+def test_the_reward_guides_settings_build_a_reward_that_grades(tmp_path, monkeypatch):
+    page = (GUIDES / "write-a-reward.md").read_text()
+    Path("my_rewards.py").write_text(blocks(page, "python")[-1])
+    Path("block.yaml").write_text(*blocks(page, "yaml"))
+    monkeypatch.syspath_prepend(tmp_path)
+    reward = parse("fit", ["--model.name=x", "--config=block.yaml"]).datamodule.reward
     problem, completion = melrl.Problem("p", "Capital of France?", "Paris"), melrl.Completion(r"\boxed{Paris}")
-    scores = []
-    for block in re.findall(r"```yaml\n(.*?)```", page, re.S):
-        (tmp_path / "block.yaml").write_text(block)
-        reward = parse("fit", ["--model.name=x", "--config=block.yaml"]).datamodule.reward
-        scores.append(reward.grade([problem], [completion])[0].reward)
-    assert scores == [1, 1.1]
+    assert reward.grade([problem], [completion])[0].reward == 1.1
+
+
+@pytest.mark.slow
+def test_the_math_examples_are_graded_as_the_table_says():
+    table = re.search(r"\| Reference \| Right \| Wrong \|\n.*?\n(.*?)\n\n", (DOCS / "rewards.md").read_text(), re.S)[1]
+    reward = melrl.MathReward()
+    for row in table.splitlines():
+        (reference,), right, wrong = (re.findall(r"`(.*?)`", cell) for cell in row.strip("|").split("|"))
+        replies = [melrl.Completion(rf"\boxed{{{answer}}}") for answer in right + wrong]
+        verdicts = reward.grade([melrl.Problem("p", "", reference)] * len(replies), replies)
+        assert [verdict.reward for verdict in verdicts] == [1] * len(right) + [0] * len(wrong), row
+    reward.close()
 
 
 def test_the_lightning_pages_subclass_trains(fit, monkeypatch):
@@ -53,9 +127,15 @@ def test_the_lightning_pages_subclass_trains(fit, monkeypatch):
     assert (metrics["train/longest"] >= metrics["train/length"]).all()
 
 
-def test_the_guides_objective_passes_the_check(monkeypatch):
+def test_the_objective_guides_examples_pass_its_checks():
+    names = {"__name__": __name__}
+    for block in blocks((GUIDES / "write-an-objective.md").read_text(), "python"):
+        exec(block.replace("from my_file import Retry\n", ""), names)
+    assert names["actor"].prompts
+
+
+def test_the_check_leaves_the_example_objectives_state_alone(monkeypatch):
     monkeypatch.syspath_prepend(DOCS / "examples")
-    assert check_objective(import_module("retry").Retry()) is None
     stateful = import_module("anchored").Anchored()
     check_objective(stateful)
     assert stateful.baseline == 0
@@ -70,6 +150,7 @@ def test_the_guides_task_trains(tiny_model):
     assert names["is_sorted"](problem, "Apple, river, tiger.") and not names["is_sorted"](problem, "tiger apple river")
 
 
+@pytest.mark.slow
 def test_an_objective_and_a_reward_run_from_files_in_the_working_directory(tiny_model, tmp_path):
     shutil.copy(DOCS / "examples" / "retry.py", tmp_path / "my_file.py")
     shutil.copy(DOCS / "examples" / "letters.py", tmp_path)
@@ -88,6 +169,7 @@ def test_an_objective_and_a_reward_run_from_files_in_the_working_directory(tiny_
     assert (run.metrics()[["retry/rescued", "retry/nll", "time/retry", "train/reward"]].sum() > 0).all()
 
 
+@pytest.mark.slow
 def test_the_studys_problems_never_change_and_its_splits_share_none(tmp_path):
     subprocess.run([sys.executable, DOCS / "results" / "stories.py", tmp_path], check=True)
     train, test = (melrl.load_problems(tmp_path, split) for split in ("train", "test"))
@@ -108,15 +190,21 @@ def test_every_setting_and_metric_is_documented(tiny_model, tmp_path):
     )
     cli = parse("fit", [f"--config={config}", "--model.objective.base.kl_weight=0.1"])
     run = cli.trainer.fit(cli.model, cli.datamodule)
-    settings, method = ((DOCS / page).read_text() for page in ("configuration.md", "method.md"))
+    settings, metrics = ((DOCS / page).read_text() for page in ("configuration.md", "metrics.md"))
     for section in ("model", "data", "trainer"):
         for key, value in run.config[section].items():
             nested = isinstance(value, dict) and "class_path" not in value and key != "train"
             assert all(f"`{name}`" in settings for name in ([f"{key}.{part}" for part in value] if nested else [key]))
-    assert [name for name in run.metrics() if f"`{name}`" not in method and not name.startswith("val/")] == []
+    assert [name for name in run.metrics() if f"`{name}`" not in metrics and not name.startswith("val/")] == []
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+def test_links_lead_to_a_file_and_a_heading():
+    for page in [*ROOT.glob("*.md"), *DOCS.rglob("*.md")]:
+        for path, anchor in re.findall(r"""(?:\]\(|src=")(?!http)([\w./-]*)#?([\w-]*)[)"]""", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in DOCS.rglob("*.md") if f"]({page.relative_to(ROOT)})" not in readme] == []

@@ -36,7 +36,7 @@ def anchors(page):
 def shell(tiny_model, tmp_path):
     """Runs a page's commands as written, in a folder where the quickstart and its model are small stand-ins."""
     config = yaml.safe_load((ROOT / "configs" / "quickstart.yaml").read_text())
-    config["data"] |= {"validation": [{"path": "arithmetic", "limit": 4}], "problems_per_step": 2, "max_new_tokens": 8}
+    config["data"] |= {"validation": [{"path": "arithmetic", "limit": 4}], "group_size": 2, "max_new_tokens": 8}
     config["trainer"]["max_steps"] = 2
     (tmp_path / "quickstart").write_text(yaml.safe_dump(config))  # a file is found before a packaged name
     shutil.copytree(tiny_model(), tmp_path / config["model"]["name"])
@@ -79,6 +79,7 @@ def test_the_lightning_pages_example_runs(shell):
     ("example", "page"),
     [
         ("retry.py", "guides/write-an-objective.md"),
+        ("anchored.py", "extending.md"),
         ("letters.py", "guides/write-a-reward.md"),
         ("sorting.py", "guides/write-a-reward.md"),
         ("my_module.py", "lightning.md"),

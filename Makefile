@@ -17,8 +17,9 @@ test-slow: .venv/installed-dev
 	$(BIN)/pytest $(PARALLEL) -m slow
 
 # The quick tests on the oldest versions that pyproject.toml allows, in an environment of their own.
+# Their warnings are shown and are no errors, since later versions have fixed them.
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest $(PARALLEL) -m "not slow"
+	.venv-lowest/bin/pytest $(PARALLEL) -W default -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

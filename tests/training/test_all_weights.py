@@ -166,7 +166,8 @@ def test_the_stock_trainer_saves_resumes_and_rebuilds_all_weights(parts, stock, 
         return {name: sharding.whole(weight).detach().cpu() for name, weight in model.policy.parameters.items()}
 
     expected = train(2)
-    torch.testing.assert_close(train(2, "saved/step=1.ckpt"), expected, rtol=0, atol=0)
+    Path("saved").rename("earlier")
+    torch.testing.assert_close(train(2, "earlier/step=1.ckpt"), expected, rtol=0, atol=0)
     if sharded:
         torch.distributed.destroy_process_group()
     policy = melrl.PolicyModule.load_from_checkpoint("saved/step=2.ckpt", "cpu").policy

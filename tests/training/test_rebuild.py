@@ -63,8 +63,8 @@ class Untyped(melrl.GRPO):
 
 
 def test_an_argument_with_no_type_builds_no_class_of_a_library(load):
-    helper = {"class_path": "logging.FileHandler", "init_args": {"filename": "ran"}}
-    with pytest.raises(MelrlError, match=r"cannot build logging\.FileHandler"):
+    helper = {"class_path": "torch.utils.tensorboard.SummaryWriter", "init_args": {"log_dir": "ran"}}
+    with pytest.raises(MelrlError, match=r"cannot build torch\..*SummaryWriter"):
         load(objective={"class_path": f"{__name__}.Untyped", "init_args": {"helper": helper}})
     assert not Path("ran").exists()
 

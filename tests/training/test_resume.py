@@ -112,10 +112,14 @@ def test_a_users_own_file_in_the_folder_is_not_overwritten(parts, tmp_path, name
         melrl.Trainer(default_root_dir=".").fit(*parts())
 
 
+def failing_reward(problem, text):
+    return 1 / 0
+
+
 @pytest.mark.slow
 def test_a_branch_that_dies_in_its_first_validation_resumes_as_a_branch(fit, finished):
     with pytest.raises(MelrlError, match="reward function"):
-        fit(ckpt_path=saved_steps(finished.path)[2], data__reward="operator.truediv")
+        fit(ckpt_path=saved_steps(finished.path)[2], data__reward=failing_reward)
     assert list(fit(ckpt_path="last").metrics().index) == [2, 3, 4]
 
 
@@ -144,7 +148,6 @@ def test_a_bad_checkpoint_is_refused_with_the_cause(parts, copy, damage):
         melrl.Trainer(4, default_root_dir="run").fit(*parts(), "last")
 
 
-@pytest.mark.filterwarnings("ignore:The PEFT config's `base_model_name_or_path` was renamed")  # before the refusal
 def test_another_base_or_adapter_shape_is_refused_and_changes_nothing(fit, copy, finished, tiny_model):
     with pytest.raises(MelrlError, match="has other weights"):
         fit(ckpt_path="last", model__name=tiny_model(characters=TOY_CHARACTERS, seed=1))

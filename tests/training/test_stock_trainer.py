@@ -91,7 +91,8 @@ def test_a_checkpoint_saved_before_its_validation_resumes_exactly_and_is_scored(
     stock(max_steps=3, val_check_interval=3, callbacks=[saver], enable_checkpointing=True).fit(*parts())
     model, data = parts()
     trainer = stock(max_steps=4, val_check_interval=3, logger=CSVLogger("logs"))
-    trainer.fit(model, data, ckpt_path=saver.best_model_path)
+    with pytest.warns(UserWarning, match="add the following callbacks.*ModelCheckpoint"):
+        trainer.fit(model, data, ckpt_path=saver.best_model_path)
     assert_same_weights(model, last_adapter(finished.path))
     assert logged(trainer, "val/toy/avg@4") == pytest.approx(finished.metrics()["val/toy/avg@4"].loc[3:].to_dict())
 

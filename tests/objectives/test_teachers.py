@@ -15,6 +15,7 @@ from melrl.engine.update import Update
 from melrl.objectives import SDPO, Distillation, DistillationLoss, LogProbs, Loss, Sample, Teacher, Term
 from melrl.policy import backend
 from melrl.policy.settings import Lora
+from melrl.sampling.builtin import LocalSampler
 from melrl.testing import ScriptedActor, check_objective
 from tests.support import (
     DEVICE,
@@ -56,7 +57,7 @@ def literal_losses(student, teacher, target, top_k, alpha):
 
 
 def ours(policy, objective, teachers):
-    actor = PolicyActor(policy, None, None, "", (0,), 1, 3, 10, TEMPERATURE)
+    actor = PolicyActor(policy, LocalSampler(policy), None, "", (0,), 1, 3, 10, TEMPERATURE)
     update = Update(policy, TEMPERATURE, teachers=teachers)
     loss = update.backward(update.micro_batches(objective.plan(GROUPS, actor).terms, range(len(GROUPS))))
     return loss, take_gradient(policy)

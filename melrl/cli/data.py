@@ -54,7 +54,7 @@ def run(arguments: list[str]) -> None:
     if jsonl:
         if problems.dropped:
             print(problems.summary(), file=sys.stderr)
-        for problem in problems:
+        for problem in problems.as_written():
             print(json.dumps(_record(problem)))
     elif dropped:
         for row, reason in sorted((row, each.reason) for each in problems.dropped for row in each.rows):

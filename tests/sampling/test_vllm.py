@@ -210,9 +210,10 @@ def test_the_gap_is_logged_at_a_step_with_nothing_to_learn(fit, url):
     assert (run.metrics()["train/logprob_gap"] < 1e-3).all()
 
 
-def test_without_the_version_a_stale_cache_fails_the_gap_test(fit, url, monkeypatch):
+def test_without_the_version_a_stale_cache_stops_the_run(fit, url, monkeypatch):
     monkeypatch.setattr(weights, "new_version", lambda: "always-the-same")
-    assert fit(model__sampler__url=url, model__objective="GRPO").metrics()["train/logprob_gap"].max() > 1e-2
+    with pytest.raises(melrl.MelrlError, match="rounding explains"):
+        fit(model__sampler__url=url, model__objective="GRPO")
 
 
 def test_adapter_keys_that_vllm_ignores_stop_the_run(fit, url, monkeypatch):
@@ -285,11 +286,12 @@ def test_each_reproduce_config_runs_a_step_with_another_model_data_sizes_and_dev
         assert len(list(run.path.glob("checkpoints/step-000001.ckpt/*.distcp"))) == 2
 
 
+@contextmanager
 def launch(toy, *flags):
     command = [sys.executable, "-m", "melrl", "fit", f"--config={toy}", "--trainer.default_root_dir=run", *flags]
-    return running(
-        [*command, "--ckpt_path=last"], env=os.environ | {"PYTHONPATH": str(ROOT)}, stderr=Path("log").open("w")
-    )
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with open("log", "w") as log, running([*command, "--ckpt_path=last"], env=environment, stderr=log) as process:
+        yield process
 
 
 def has_step(step):

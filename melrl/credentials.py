@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 HIDDEN = "<secret>"
@@ -32,6 +33,9 @@ def is_secret(name: object, value: Any) -> bool:
     return name == "token" or not _WORD.fullmatch(value)
 
 
+_is_secret_variable = cache(is_secret)  # `hide` asks of the whole environment, for every text
+
+
 def note_secrets(settings: Any, secret: bool = False) -> None:
     """Remember the secrets in plain data, so that `hide` finds them in any text."""
     if isinstance(settings, Mapping):
@@ -46,7 +50,7 @@ def note_secrets(settings: Any, secret: bool = False) -> None:
 
 def hide(text: str) -> str:
     """The text without the secrets that were noted, those of the environment, and those in URLs."""
-    secrets = _seen | {value for name, value in os.environ.items() if is_secret(name, value)}
+    secrets = _seen | {value for name, value in os.environ.items() if _is_secret_variable(name, value)}
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= (2 * SHORTEST if secret.isalpha() else SHORTEST):
             text = text.replace(secret, HIDDEN)

@@ -19,7 +19,7 @@ from melrl.errors import require
 from melrl.objectives.base import Prompt
 from melrl.policy.backend import PADDING, Continuation
 from melrl.policy.memory import naming_the_budget
-from melrl.policy.policy import Policy
+from melrl.policy.policy import Policy, require_fit
 from melrl.records import Completion, Group, Problem, Tokens, Verdict
 from melrl.rewards import Reward
 from melrl.rewards.base import checked_grades, naming_failures
@@ -169,12 +169,8 @@ class PolicyActor:
         def work(indices: Sequence[int]) -> list[tuple[Completion, ...]]:
             problem_of = {i: problems[i] if problems else getattr(prompts[i], "problem", None) for i in indices}
             encoded = {i: self._tokens(prompts[i], problem_of[i]) for i in indices}
-            longest = max(map(len, encoded.values()), default=0)
-            require(
-                not encoded or longest + sampling.max_new_tokens <= self.context_length,
-                f"A prompt of {longest} tokens and {sampling.max_new_tokens} new ones do not fit the model's context "
-                f"of {self.context_length}.",
-            )
+            if encoded:
+                require_fit(max(encoded.values(), key=len), sampling.max_new_tokens, self.context_length)
             requests = [Request(encoded[i], (*seeds[i], sample)) for i in indices for sample in range(count)]
             stops = [self._task(problem_of[i]).stops(self.policy.prompter) for i in indices for _ in range(count)]
             completions = _by_key(stops, requests, sample)

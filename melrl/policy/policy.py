@@ -112,7 +112,7 @@ class Policy(ABC):
 
     def decoder(self, prompts: Sequence[Tokens], max_new_tokens: int) -> Decoder:
         """A decoder for these rows, within the cache's budget. Equal prompts must be neighbours."""
-        self.require_fit(max(prompts, key=len), max_new_tokens)
+        require_fit(max(prompts, key=len), max_new_tokens, self.context_length)
         assert self.settings.compute.kv_cache_gb is not None
         budget = min(self.settings.compute.kv_cache_gb * 2**30, sys.maxsize)  # it may be infinite
         return self._generating.decoder(prompts, max_new_tokens, int(budget))
@@ -125,13 +125,6 @@ class Policy(ABC):
 
     def fits(self, prompt: Tokens, new_tokens: int) -> bool:
         return len(prompt) + new_tokens <= self.context_length
-
-    def require_fit(self, prompt: Tokens, new_tokens: int) -> None:
-        require(
-            self.fits(prompt, new_tokens),
-            f"A prompt of {len(prompt)} tokens and {new_tokens} new ones do not fit the model's context of "
-            f"{self.context_length}.",
-        )
 
     def micro_batches(self, continuations: Sequence[Continuation]) -> list[list[Continuation]]:
         indices = self.backend.split([item.inputs for item in continuations])
@@ -197,6 +190,14 @@ class Policy(ABC):
             for name, parameter in self.parameters.items():
                 sharding.copy_into(parameter, saved[name])
         self.refresh()
+
+
+def require_fit(prompt: Tokens, new_tokens: int, context_length: int) -> None:
+    require(
+        len(prompt) + new_tokens <= context_length,
+        f"A prompt of {len(prompt)} tokens and {new_tokens} new ones do not fit the model's context of "
+        f"{context_length}.",
+    )
 
 
 def resolve(settings: PolicySettings, device: torch.device, state: Mapping[str, Any] | None) -> PolicySettings:

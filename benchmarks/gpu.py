@@ -9,12 +9,12 @@ from dataclasses import replace
 import torch
 
 from melrl import VLLM, Compute
-from melrl.engine.ranks import Ranks
 from melrl.engine.update import Update
 from melrl.objectives import NLLLoss, Sample, Term
 from melrl.policy.backend import memory_costs
 from melrl.policy.kinds import load_policy
 from melrl.policy.policy import PolicySettings
+from melrl.ranks import Ranks
 from melrl.sampling.base import Request, SamplerContext, Sampling
 from melrl.sampling.builtin import LocalSampler
 from melrl.testing import write_tiny_model

@@ -1,4 +1,4 @@
-"""The `melrl` command. Each subcommand is a module with `run(arguments)`, imported only when it is called."""
+"""The `melrl` command. A subcommand's module is imported only when it is called."""
 
 import argparse
 import os
@@ -37,7 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     sys.excepthook = lambda *error: sys.stderr.write(hide("".join(traceback.format_exception(*error))))
     try:
-        import_module(f"melrl.cli.{command}").run(arguments[1:])
+        if command in ("fit", "validate"):
+            import_module("melrl.config.cli").run_command(command, arguments[1:])
+        else:
+            import_module(f"melrl.cli.{command}").run(arguments[1:])
         sys.stdout.flush()
     except MelrlError as error:
         print(f"melrl: error: {error}", file=sys.stderr)

@@ -77,11 +77,11 @@ def _show_prompts(configs: list[str], source: Source | None, jsonl: bool) -> Non
 
     for problems, prompts in prompts_of(configs, source):
         if jsonl:
-            for shown in prompts:
-                print(json.dumps({**_record(shown.problem), "prompt": shown.text}))
+            for problem, (text, _) in zip(problems, prompts, strict=True):
+                print(json.dumps({**_record(problem), "prompt": text}))
         else:
-            first = next(prompts)
-            _print(f"{problems.summary()}\nThe first prompt, of {first.tokens} tokens:\n\n{first.text}[REPLY]\n")
+            text, tokens = next(prompts)
+            _print(f"{problems.summary()}\nThe first prompt, of {tokens} tokens:\n\n{text}[REPLY]\n")
 
 
 def _description(problems: ProblemSet) -> str:

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from melrl import limits
 from melrl.engine.monitor import Monitor
-from melrl.engine.ranks import Ranks
 from melrl.engine.tasks import Task
-from melrl.errors import require
+from melrl.errors import naming_failures, require
 from melrl.objectives.base import Prompt
 from melrl.policy.backend import PADDING, Continuation
 from melrl.policy.memory import naming_the_budget
 from melrl.policy.policy import Policy, require_fit
+from melrl.ranks import Ranks
 from melrl.records import Completion, Group, Problem, Tokens, Verdict
 from melrl.rewards import Reward
-from melrl.rewards.base import checked_grades, naming_failures
+from melrl.rewards.base import checked_grades
 from melrl.sampling.base import Request, Sampler, Sampling
 from melrl.sampling.thinking import mark_open_thinking
 
@@ -107,11 +107,7 @@ class PolicyActor:
 
     def fits(self, prompt: Prompt, new_tokens: int | None = None) -> bool:
         new_tokens = self.max_new_tokens if new_tokens is None else new_tokens
-        return len(self._tokens(prompt)) + new_tokens <= self.context_length
-
-    @property
-    def context_length(self) -> int:
-        return min(self.policy.context_length, self.sampler.context_length)
+        return len(self._tokens(prompt)) + new_tokens <= self.sampler.context_length
 
     @torch.no_grad()
     def logprobs(self, completions: Sequence[Completion], *, reference: bool = False) -> list[Tensor]:
@@ -170,7 +166,7 @@ class PolicyActor:
             problem_of = {i: problems[i] if problems else getattr(prompts[i], "problem", None) for i in indices}
             encoded = {i: self._tokens(prompts[i], problem_of[i]) for i in indices}
             if encoded:
-                require_fit(max(encoded.values(), key=len), sampling.max_new_tokens, self.context_length)
+                require_fit(max(encoded.values(), key=len), sampling.max_new_tokens, self.sampler.context_length)
             requests = [Request(encoded[i], (*seeds[i], sample)) for i in indices for sample in range(count)]
             stops = [self._task(problem_of[i]).stops(self.policy.prompter) for i in indices for _ in range(count)]
             completions = _by_key(stops, requests, sample)

@@ -14,7 +14,7 @@ MOST_ROWS = 16
 
 def check_before_sampling(actor: PolicyActor) -> None:
     """Sample a few tokens and check them, so that no score comes from a sampler that is wrong."""
-    context = actor.context_length
+    context = actor.sampler.context_length
     prompts = [actor.encode(text)[: context // 2] for text in PROMPTS]
     trial = replace(actor, temperature=1.0)
     check_rollouts(trial, trial.complete(prompts, max_new_tokens=min(NEW_TOKENS, context // 2)))

@@ -5,12 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from melrl.errors import Stopped
+from melrl.errors import Interrupted
 from melrl.sampling.base import SamplerError
-
-
-class Interrupted(Stopped):
-    """Raised at a safe point, where the weights are those of the last whole step."""
 
 
 class Monitor:

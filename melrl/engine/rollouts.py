@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from melrl.engine.actor import PolicyActor
 from melrl.engine.agreement import check_before_sampling
 from melrl.engine.monitor import Monitor
-from melrl.engine.ranks import Ranks
 from melrl.engine.settings import Evaluation
 from melrl.engine.streams import Stream
 from melrl.engine.tasks import Task
 from melrl.policy.policy import Policy
+from melrl.ranks import Ranks
 from melrl.records import Completion, Group, Problem, Status
 from melrl.rewards import Reward
 from melrl.sampling.base import Sampler, SamplerContext

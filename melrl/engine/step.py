@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from melrl.objectives import Plan
-from melrl.records import Completion, Group, Status
+from melrl.records import Group, Status
 
 
 @dataclass(frozen=True)
@@ -36,25 +36,24 @@ def step_result(
 
     A name of earlier steps that this one lacks is None, since Lightning would repeat its last value.
     """
-    completions = [completion for group in rollouts for completion in group.completions]
-    lengths = [len(completion.tokens) for completion in completions]
-    metrics = {
-        "train/reward": fmean(completion.reward for completion in completions),
-        **_reward_parts(completions),
-        "train/finished": fmean(completion.finished for completion in completions),
-        "train/length": fmean(lengths),
-        "train/entropy": fmean([completion.entropy for completion in completions], lengths),
-        "train/mixed_groups": fmean(group.mixed for group in rollouts),
-        **{f"train/{status}": fmean(completion.status is status for completion in completions) for status in Status},
-        **others,
-    }
+    metrics = {**{f"train/{name}": value for name, value in rollout_metrics(rollouts).items()}, **others}
     whole = Plan(metrics=metrics) + plan
     values = {name: None if value is None else float(value) for name, value in whole.metrics.items()}
     return StepResult(dict.fromkeys(earlier_names) | values, whole.records)
 
 
-def _reward_parts(completions: Sequence[Completion]) -> dict[str, float]:
-    """Each is a mean over the completions that have it, which in a mixture are not all."""
+def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Means over the rollouts. That of a reward's part is over those that have it, which in a mixture are not all."""
+    completions = [completion for group in groups for completion in group.completions]
+    lengths = [len(completion.tokens) for completion in completions]
     parts = [completion.reward_parts for completion in completions]
     names = dict.fromkeys(name for each in parts for name in each)
-    return {f"train/reward/{name}": fmean(each[name] for each in parts if name in each) for name in names}
+    return {
+        "reward": fmean(completion.reward for completion in completions),
+        **{f"reward/{name}": fmean(each[name] for each in parts if name in each) for name in names},
+        "finished": fmean(completion.finished for completion in completions),
+        "length": fmean(lengths),
+        "entropy": fmean([completion.entropy for completion in completions], lengths),
+        "mixed_groups": fmean(group.mixed for group in groups),
+        **{str(status): fmean(completion.status is status for completion in completions) for status in Status},
+    }

@@ -1,6 +1,6 @@
 """How a source's problems are posed and graded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from melrl.policy.prompts import Prompter, message
 from melrl.prompt_format import PromptFormat
@@ -26,9 +26,6 @@ class Task:
     def of(cls, reward: Reward, shared: PromptFormat, own: PromptFormat | None = None) -> "Task":
         whole = own.over(shared) if own else shared
         return cls(reward, reward.instruction if whole.instruction is None else whole.instruction, own and whole)
-
-    def whole_format(self, shared: PromptFormat) -> PromptFormat:
-        return replace(self.own_format or shared, instruction=self.instruction)
 
     def message(self, problem: Problem) -> Message:
         text = Message(problem.question if problem.verbatim else message(problem.question, self.instruction))

@@ -16,7 +16,6 @@ from melrl.engine.actor import PolicyActor
 from melrl.engine.agreement import check_rollouts
 from melrl.engine.micro_batch import LOGPROB_GAP, RATIO_CLIPPED, Measured, MicroBatch, TermShare
 from melrl.engine.monitor import Monitor
-from melrl.engine.ranks import Ranks
 from melrl.engine.settings import Optimization
 from melrl.engine.teachers import Score, Teachers
 from melrl.errors import require
@@ -26,7 +25,8 @@ from melrl.policy.memory import naming_the_budget, release_memory
 from melrl.policy.policy import Policy
 from melrl.policy.readout import Likeliest
 from melrl.policy.sharding import whole
-from melrl.records import Group
+from melrl.ranks import Ranks
+from melrl.records import Completion, Group
 
 logger = logging.getLogger("melrl")
 
@@ -41,8 +41,7 @@ class Update:
         backpropagate: Adds a micro-batch's gradient to the parameters.
         ratio_cap: If set, a policy gradient weights each token by min(old policy / sampler, this).
         teachers: Those of earlier steps, if there were any.
-        check_gap: Gets `train/logprob_gap` while the weights are still the sampler's, and may raise.
-        sampled_gap: Measures that gap on the rollouts, for a step that learns from none of them.
+        actor: The one that sampled `rollouts`, whose log-probs the policy's must then match.
         trained_tokens: Target tokens that got a gradient, once for each pass.
     """
 
@@ -53,8 +52,8 @@ class Update:
     backpropagate: Callable[[Tensor], object] = Tensor.backward
     ratio_cap: float | None = None
     teachers: Teachers | None = None
-    check_gap: Callable[[float], None] = lambda _: None
-    sampled_gap: Callable[[], float | None] = lambda: None
+    actor: PolicyActor | None = None
+    rollouts: Sequence[Completion] = ()
 
     def __post_init__(self) -> None:
         self.trained_tokens = 0
@@ -68,23 +67,9 @@ class Update:
         cls, groups: Sequence[Group], actor: PolicyActor, teachers: Teachers, backpropagate: Callable[[Tensor], object]
     ) -> "Update":
         """The update of the policy whose `actor` sampled these groups."""
-        sampler, rollouts = actor.sampler, [completion for group in groups for completion in group.completions]
-
-        def check_gap(gap: float) -> None:
-            if gap > sampler.largest_gap:  # the objective may learn from older samples, so this step's own decide
-                check_rollouts(actor, rollouts)
-
-        return cls(
-            policy=actor.policy,
-            temperature=actor.temperature,
-            ranks=actor.ranks,
-            monitor=actor.monitor,
-            backpropagate=backpropagate,
-            ratio_cap=sampler.ratio_cap,
-            teachers=teachers,
-            check_gap=check_gap,
-            sampled_gap=lambda: actor.logprob_gap(groups[0].completions[:2]) if sampler.remote else None,
-        )
+        rollouts, cap = [completion for group in groups for completion in group.completions], actor.sampler.ratio_cap
+        policy, temperature = actor.policy, actor.temperature
+        return cls(policy, temperature, actor.ranks, actor.monitor, backpropagate, cap, teachers, actor, rollouts)
 
     def run(
         self, terms: Sequence[Term], group_count: int, settings: Optimization, apply: Callable[[bool], None]
@@ -93,8 +78,9 @@ class Update:
 
         `apply(last)` steps the optimiser and clears the gradients. Its last call may find no gradient.
         """
-        sampled_gap = self.sampled_gap()
-        self.check_gap(sampled_gap or 0.0)
+        sampled_gap = None
+        if self.actor and self.actor.sampler.remote:  # so that a step which learns from no rollout is checked too
+            self._check_gap(sampled_gap := self.actor.logprob_gap(self.rollouts[:2]))
         minibatches = self._minibatches(terms, group_count, settings.minibatches)
         self._score_before_any_update(terms, minibatches)
         updates = minibatches * settings.passes
@@ -139,7 +125,7 @@ class Update:
         for number, batches in enumerate(updates, start=1):
             loss = self.backward(batches)
             if not self._weights_moved and LOGPROB_GAP in self._per_token:
-                self.check_gap(self._token_means()[LOGPROB_GAP])
+                self._check_gap(self._token_means()[LOGPROB_GAP])
             norm = self._clip(max_norm)
             if not np.isfinite([loss, norm]).all():
                 logger.warning("An update was skipped: its loss is %g, and its gradient norm %g.", loss, norm)
@@ -155,6 +141,11 @@ class Update:
         if not applied_last:  # Lightning counts a step by this call
             apply(True)
         return losses, norms
+
+    def _check_gap(self, gap: float) -> None:
+        """The objective may learn from older samples, so after a large gap this step's own decide."""
+        if self.actor and gap > self.actor.sampler.largest_gap:
+            check_rollouts(self.actor, self.rollouts)
 
     def _token_means(self) -> dict[str, float]:
         return {name: sum(s for s, _ in sums) / sum(n for _, n in sums) for name, sums in self._per_token.items()}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, cast
 
 from torch import Tensor
@@ -55,8 +55,8 @@ class Sample:
         teacher_prompt: Tokens | None = None,
     ) -> "Sample":
         """The very tokens that were sampled, after the prompt that they were sampled from."""
-        sample = cls(completion.prompt_tokens, completion.tokens, advantage, weight, None, completion.logprobs)
-        return sample if teacher_prompt is None else replace(sample, teacher_prompt=teacher_prompt)
+        prompt, tokens = completion.prompt_tokens, completion.tokens
+        return cls(prompt, tokens, advantage, weight, None, completion.logprobs, teacher_prompt=teacher_prompt)
 
     @property
     def length(self) -> int:

@@ -1,6 +1,7 @@
 """What the fast and the plain path each provide."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -43,20 +44,23 @@ class Decoder(Protocol):
         """Keep only the rows from `fill_gaps`, and feed each its token. Returns their logits, or None for no row."""
 
 
-class Backend(Protocol):
+class Backend(ABC):
+    @abstractmethod
     def decoder(self, prompts: Sequence[Tokens], max_new_tokens: int, budget_bytes: int) -> Decoder:
         """A decoder sized for these rows, in which equal prompts are neighbours."""
 
+    @abstractmethod
     def split(self, sequences: Sequence[Tokens]) -> list[list[int]]:
         """Indices of the sequences, in micro-batches within the token budget."""
 
+    @abstractmethod
     def logprobs(self, batch: Sequence[Continuation], read: Readout | None = None) -> list[Tensor]:
         """fp32 log-probs [len(target)] of each continuation, or what `read` gives, in one forward pass."""
 
-    def forget_weights(self) -> None:
+    def forget_weights(self) -> None:  # noqa: B027 (optional, like the next)
         """Drop whatever was computed from the weights."""
 
-    def release(self) -> None:
+    def release(self) -> None:  # noqa: B027
         """Free all that is kept from one decoder to the next."""
 
 

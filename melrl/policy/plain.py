@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from melrl.errors import MelrlError, require
-from melrl.policy.backend import Continuation, flatten_targets, memory_costs, require_room, tokens_at_once
+from melrl.policy.backend import Backend, Continuation, flatten_targets, memory_costs, require_room, tokens_at_once
 from melrl.policy.memory import is_out_of_memory
 from melrl.policy.readout import Readout, of_targets, read_in_chunks
 from melrl.policy.sharding import is_sharded
@@ -22,7 +22,7 @@ def _run(model: Any, ids: Tensor, **options: Any) -> Any:
     return model(input_ids=ids, **options)
 
 
-class PlainBackend:
+class PlainBackend(Backend):
     def __init__(self, model: Any, micro_batch_tokens: int) -> None:
         self.model = model
         self.micro_batch_tokens = micro_batch_tokens
@@ -61,12 +61,6 @@ class PlainBackend:
         targets, size = flatten_targets(batch, device), tokens_at_once(self.model)
         values = read_in_chunks(logits_of, states, *targets, read or of_targets, size)
         return list(values.split([len(item.target) for item in batch]))
-
-    def forget_weights(self) -> None:
-        """Nothing is kept."""
-
-    def release(self) -> None:
-        """Nothing is kept."""
 
     def _head_inputs(self, ids: Tensor, real: Tensor) -> Tensor:
         """What the output head would read [rows, width, hidden], without computing its logits."""

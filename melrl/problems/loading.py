@@ -43,33 +43,30 @@ def load_problems(
         split: The split to prefer where the source names none. A set with one split gives that one.
         **settings: Fields of `Source`, such as `verbatim=True`, which data in memory has no other place for.
     """
+    problems = read_problems(source, split, **settings)
+    given_whole = isinstance(source, ProblemSet) or (isinstance(source, list | tuple) and Problem in map(type, source))
+    return problems if problems.source.exact or given_whole else for_math(problems, "boxed")  # those may be no maths
+
+
+def read_problems(source: Any, split: str, **settings: Any) -> ProblemSet:
+    """`load_problems`, for a caller that knows the reward."""
     if isinstance(source, ProblemSet):
         require(not settings, f"{source.name} has been read already, so {', '.join(settings)} would have no effect.")
         return source
-    if isinstance(source, str | Path):
-        source = Source(str(source))
-    if isinstance(source, Source):
-        source = replace(source, **settings)
-        return _read(open_source(source, split), source)
+    if isinstance(source, str | Path | Source):
+        source = replace(source if isinstance(source, Source) else Source(str(source)), **settings)
+        return _take_part(_clean(open_source(source, split), source), source)
     require(not settings.keys() & {"config", "encoding"}, "Data in memory has no `config` or `encoding` to set.")
-    given = Source(IN_MEMORY, **settings)
-    are_problems = isinstance(source, list | tuple) and any(isinstance(row, Problem) for row in source[:1])
-    origin = "the given data"
-    return _read(Table(IN_MEMORY, origin, {origin: _rows_in_memory(source, given, split)}), given, are_problems)
+    given, origin = Source(IN_MEMORY, **settings), "the given data"
+    return _take_part(_clean(Table(IN_MEMORY, origin, {origin: _rows_in_memory(source, given, split)}), given), given)
 
 
-def report_unwinnable(problems: ProblemSet, answer_format: AnswerFormat) -> None:
+def for_math(problems: ProblemSet, answer_format: AnswerFormat) -> ProblemSet:
+    """The set as `MathReward` needs it. Answers that no reply can match are reported."""
     if ids := [each.id for each in problems if each.answer and not can_be_won(each.answer, answer_format)]:
         example = next(each.answer for each in problems if each.id == ids[0])
         rows = problems.rows_of(ids, f"with an answer that no reply can match under answer_format={answer_format}")
         logger.warning("%s: %s, such as %r. They will always be scored wrong.", problems.name, rows, example[:80])
-
-
-def _read(table: Table, source: Source, are_problems: bool = False) -> ProblemSet:
-    problems = _take_part(_clean(table, source), source)
-    if source.exact or are_problems:  # which may be no maths
-        return problems
-    report_unwinnable(problems, "boxed")
     return problems.with_letters()
 
 

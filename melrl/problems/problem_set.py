@@ -56,7 +56,7 @@ class ProblemSet(Sequence[Problem]):
     source: Source
     _problems: tuple[Problem, ...]
     _row_of: Mapping[str, int]
-    _as_written: Mapping[str, str] = field(default_factory=dict)  # by id, the answers that have been given a letter
+    _as_written: Mapping[str, Problem] = field(default_factory=dict)  # by id, before `with_letters`
     _corpus: list[Any] = field(default_factory=list)  # what `find_overlap` made of this set, or of one that holds it
 
     @overload
@@ -90,17 +90,12 @@ class ProblemSet(Sequence[Problem]):
 
     def with_letters(self) -> "ProblemSet":
         """Where a question lists its options, an option's text becomes `(B) text`, so that `MathReward` pays both."""
-        answers = {each.id: with_letter(each.question, each.answer) for each in self if each.id not in self._as_written}
-        written = {each.id: each.answer for each in self if answers.get(each.id, each.answer) != each.answer}
-        problems = tuple(replace(each, answer=answers[each.id]) if each.id in written else each for each in self)
-        return replace(self, _problems=problems, _as_written={**self._as_written, **written})
+        problems = tuple(replace(each, answer=with_letter(each.question, each.answer)) for each in self)
+        return replace(self, _problems=problems, _as_written={each.id: each for each in self})
 
     def as_written(self) -> "ProblemSet":
         """The set without the letters that `with_letters` added, for any other reward."""
-        if not self._as_written:
-            return self
-        problems = tuple(replace(each, answer=self._as_written.get(each.id, each.answer)) for each in self)
-        return replace(self, _problems=problems, _as_written={})
+        return replace(self, _problems=tuple(self._as_written.get(each.id, each) for each in self), _as_written={})
 
     def rows_of(self, ids: Iterable[str], reason: str) -> Dropped:
         return Dropped(reason, tuple(sorted(self._row_of[each] for each in ids)))

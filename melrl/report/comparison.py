@@ -50,9 +50,8 @@ def compare(
     """
     require(detect is None or 0 < detect < math.inf, f"The difference to detect must be positive, not {detect}.")
     runs = [runs] if isinstance(runs, Run | str | Path) else list(runs)
-    runs = [run for run in runs if isinstance(run, Run) or not _is_study_output(Path(run).expanduser())]
-    require(bool(runs), "There are no runs to compare. Give one or more run folders.")
-    opened = [run if isinstance(run, Run) else Run(run) for run in runs]
+    opened = [Run(run) for run in runs if not _is_study_output(Path(run).expanduser())]
+    require(bool(opened), "There are no runs to compare. Give one or more run folders.")
     comparison = Comparison(Analysis(opened, names or {}, baseline, primary, step, pair_seeds), detect)
     if out is not None:
         comparison.save(out, x=x)
@@ -122,7 +121,7 @@ class Comparison:
     def save(self, out: str | Path, *, x: str = "step") -> None:
         """Write the charts, the tables, `report.html` and `summary.json`."""
         analysis, out = self._analysis, Path(out).expanduser()
-        files: dict[str, bytes] = {}
+        files: dict[str, Any] = {}
         sections = {}
 
         def add(name: str, chart: drawing.Chart, against: str) -> bytes:
@@ -152,10 +151,8 @@ class Comparison:
             texts[f"{stem}.md"] = tables.markdown(tables.scores_as_text(table, analysis.metrics), caption)
             texts[f"{stem}.tex"] = tables.latex(table, analysis.metrics, caption, show_caption=best)
             texts[f"{stem}.csv"] = tables.csv(table.assign(selected_on_validation=True) if best else table)
-        # A folder's name need not be valid UTF-8.
-        files |= {name: text.encode(errors="replace") for name, text in texts.items()}
-        for name, content in files.items():
-            drawing.write(out / name, content)
+        for name, content in (files | texts).items():
+            layout.write(out / name, content)
 
     def text(self, *, best: bool = False) -> str:
         """What `melrl compare` prints. `best` adds the table of best steps."""

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from rich.cells import cell_len
 
-from melrl.errors import MelrlError
+from melrl.runs import layout
 
 BLUE, PINK = "#2f6fbf", "#e8466e"
 COLORS = (BLUE, PINK, "#1b9e77", "#e69f00", "#7b52ab", "#8c564b", "#17becf", "#555555")
@@ -46,6 +46,10 @@ class Chart(Figure):
         image = io.BytesIO()
         self.savefig(image, format=format, dpi=dpi, metadata={"Date": None} if format == "svg" else None)
         return image.getvalue()
+
+    def save(self, stem: Path) -> None:
+        for format in ("png", "svg"):
+            layout.write(stem.with_name(f"{stem.name}.{format}"), self.render(format))
 
     def _repr_png_(self) -> bytes:
         return self.render("png", dpi=100)
@@ -105,11 +109,3 @@ def legend(axes: Axes, lines: dict[str, Line2D]) -> None:
     curves = [np.asarray(line.get_xydata()).T for line in axes.lines]
     under = [min([np.interp(edge, x, y), *y[x >= edge]]) for x, y in curves if len(x) and x[-1] >= edge]
     axes.set_ylim(min(low, (min(under, default=high) - tall * high) / (1 - tall)), high)
-
-
-def write(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise MelrlError(f"Cannot write {path}: {error.strerror}. Choose another output folder.") from error

@@ -14,6 +14,7 @@ import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
 from melrl.report import drawing, statistics, tables
+from melrl.runs import layout
 
 SUMMARY_VERSION = 1
 ARMS = {"own": "Own lesson", "none": "No lesson", "other": "Another's lesson", "clean": "Own, no leak"}
@@ -80,12 +81,9 @@ class LessonReport:
         return chart
 
     def save(self, out: Path) -> None:
-        chart = self.chart()
-        files = {f"probe.{format}": chart.render(format) for format in ("png", "svg")}
-        files["lessons.jsonl"] = "".join(json.dumps(lesson) + "\n" for lesson in self._lessons).encode()
-        files["summary.json"] = (json.dumps(self.summary, indent=2, allow_nan=False) + "\n").encode()
-        for name, content in files.items():
-            drawing.write(out / name, content)
+        self.chart().save(out / "probe")
+        layout.write(out / "lessons.jsonl", "".join(json.dumps(lesson) + "\n" for lesson in self._lessons))
+        layout.write(out / "summary.json", json.dumps(self.summary, indent=2, allow_nan=False) + "\n")
 
     def _gains(self) -> dict[str, Any]:
         differences = self.summary["differences"]

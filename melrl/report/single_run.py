@@ -7,13 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from melrl.report import drawing, rates
-from melrl.runs import Run
+from melrl.runs import Run, layout
 from melrl.runs.reader import comparable_metrics
 
 
 def plot_run(run: Run | str | Path, out: str | Path | None = None) -> Figure:
     """Draw a run's validation scores and training metrics in one figure, saved as `out/curves.png` if asked."""
-    metrics = comparable_metrics(run if isinstance(run, Run) else Run(run)).dropna(axis="columns", how="all")
+    metrics = comparable_metrics(Run(run)).dropna(axis="columns", how="all")
     metrics = rates.pooled(metrics)
     benchmarks: dict[str, dict[str, pd.Series]] = {}
     for column in metrics.columns:
@@ -36,7 +36,7 @@ def plot_run(run: Run | str | Path, out: str | Path | None = None) -> Figure:
     if not benchmarks and not training:
         drawing.label(grid[0], "Nothing is logged yet", drawing.STEP_LABEL, "")
     if out is not None:
-        drawing.write(Path(out).expanduser() / "curves.png", chart.render("png", dpi=110))
+        layout.write(Path(out).expanduser() / "curves.png", chart.render("png", dpi=110))
     return chart
 
 

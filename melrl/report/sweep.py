@@ -13,7 +13,7 @@ from melrl.errors import require
 from melrl.report import charts, drawing, statistics, tables
 from melrl.report.analysis import Analysis
 from melrl.report.scores import REWARD
-from melrl.runs import Run
+from melrl.runs import Run, layout
 
 log = logging.getLogger("melrl")
 TABLE = "sweep.csv"
@@ -71,10 +71,8 @@ class Sweep:
         return chart
 
     def save(self, out: Path) -> None:
-        drawing.write(out / TABLE, tables.csv(self.table).encode(errors="replace"))
-        chart = self.chart()
-        for format in ("png", "svg"):
-            drawing.write(out / f"sweep.{format}", chart.render(format))
+        layout.write(out / TABLE, tables.csv(self.table))
+        self.chart().save(out / "sweep")
 
     def _draw(self, axes: Axes, key: str) -> None:
         values, lines = list(self.table[key].dropna().unique()), {}

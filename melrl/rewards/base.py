@@ -3,16 +3,16 @@
 import inspect
 import math
 import re
-import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from melrl.errors import MelrlError, Stopped, require
+from melrl.awaiting import in_parallel, wait_for
+from melrl.errors import MelrlError, naming_failures, require
 from melrl.records import Completion, Problem, Status, Verdict
-from melrl.rewards.awaiting import wait_for_all
+
+SCORE_ANY_TEXT = "A reward must score any text: catch it, or run such code in a process of its own."
 
 
 class Reward(ABC):
@@ -45,31 +45,13 @@ def has_words(text: str, words: str) -> bool:
     return bool(pattern and re.search(rf"(?<!\w){pattern}(?!\w)", text, re.IGNORECASE))
 
 
-@contextmanager
-def naming_failures(source: str) -> Iterator[None]:
-    """Turn a reward's exception into one that every rank can hear of, so that they save the run together.
-
-    That includes the `exit()` of a model's program, which must not pass for the run's own end.
-    """
-    try:
-        yield
-    except (Stopped, MelrlError):
-        raise
-    except (Exception, SystemExit) as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise MelrlError(
-            f"{source} raised {error!r} ({place.filename}, line {place.lineno}). A reward must score any text: "
-            "catch it, or run such code in a process of its own."
-        ) from error
-
-
 def checked_grades(reward: Reward, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
     """Call `reward.grade`, and stop unless it gives one finite verdict a completion."""
     name = f"{type(reward).__name__}.grade"
-    with naming_failures(name):
+    with naming_failures(name, advice=SCORE_ANY_TEXT):
         verdicts = reward.grade(problems, completions)
         if inspect.isawaitable(pending := verdicts):
-            (verdicts,) = wait_for_all([lambda: pending])
+            (verdicts,) = wait_for(in_parallel([lambda: pending]))
     require(isinstance(verdicts, Sequence), f"{name} must return a list of Verdict, not {type(verdicts).__name__}.")
     require(
         len(verdicts) == len(completions),

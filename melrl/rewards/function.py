@@ -1,17 +1,16 @@
 """A reward made of one Python function."""
 
 import inspect
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from melrl import limits
-from melrl.errors import MelrlError, require
+from melrl.awaiting import in_parallel, wait_for
+from melrl.errors import MelrlError, naming_failures, require
 from melrl.records import Completion, Problem, Status, Verdict
-from melrl.rewards.awaiting import wait_for_all
 from melrl.rewards.base import Reward, checked_verdict, is_finite
 
 CONCURRENCY = 16
@@ -88,7 +87,7 @@ class FunctionReward(Reward):
                 require(self.concurrency is None, f"{self._source} is not async, so its concurrency has no effect.")
                 return values
             jobs = [partial(self._await, value, *call) for value, call in zip(values, calls, strict=True)]
-            return wait_for_all(jobs, self.concurrency or CONCURRENCY)
+            return wait_for(in_parallel(jobs, self.concurrency or CONCURRENCY))
         except MelrlError:
             for value in filter(inspect.iscoroutine, values):
                 value.close()  # or Python warns of each that was never awaited
@@ -98,22 +97,13 @@ class FunctionReward(Reward):
         with self._naming_the_call(problem, text):
             return await value if inspect.isawaitable(value) else value
 
-    @contextmanager
-    def _naming_the_call(self, problem: Any, text: Any) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            # The command line prints no traceback, so the message says where.
-            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-            place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
-            if self.batched:
-                on, usage = f"a batch of {len(text)}", "function(problems, texts), and must score any texts."
-            else:
-                on = f"problem {problem.id}"
-                usage = f"function(problem, text), and must score any text; this was {text!r:.200}"
-            raise MelrlError(
-                f"{self._source} raised {type(error).__name__} on {on}{place}: {error}. It is called as {usage}"
-            ) from error
+    def _naming_the_call(self, problem: Any, text: Any) -> AbstractContextManager[None]:
+        if self.batched:
+            case, usage = f" on a batch of {len(text)}", "function(problems, texts), and must score any texts."
+        else:
+            case = f" on problem {problem.id}"
+            usage = f"function(problem, text), and must score any text; this was {text[:200]!r}"
+        return naming_failures(self._source, case, f"It is called as {usage}")
 
     def _verdict(self, value: Any, problem: Problem) -> Verdict:
         if isinstance(value, Verdict):

@@ -50,18 +50,19 @@ def partial_of(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a file to write, which then replaces `path` at once. A crash or a full disk leaves the old one whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def write(path: Path, content: str | bytes | memoryview) -> None:
+    """Replace a file at once. A crash or a full disk leaves the old one whole."""
     partial = partial_of(path)
-    try:
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with naming_the_disk(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def replace_folder(whole: Path, path: Path) -> None:
@@ -93,11 +94,6 @@ def remove(path: Path) -> None:
     else:
         remove(partial_of(path))
         shutil.rmtree(path.rename(partial_of(path)))
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="")
 
 
 @contextmanager

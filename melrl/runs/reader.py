@@ -3,6 +3,7 @@
 import io
 import json
 import operator
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,11 +24,14 @@ if TYPE_CHECKING:
 class Run:
     """A run folder. Each call reads the disk again, so a run in progress can be followed."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         require(layout.is_run(self.path), f"{self.path} is not a run folder: it has no {layout.INFO}.")
         with _reporting_corruption(self.path / layout.INFO):
             layout.check_format(self.info["format_version"], self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

@@ -58,14 +58,14 @@ class RunWriter:
         self._lock.release()
 
     def write_config(self, config: Row) -> None:
-        layout.write_text(self.path / layout.CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+        layout.write(self.path / layout.CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
 
     def write_info(self, info: Row) -> None:
         self._info = {"records": [], **info, "format_version": layout.FORMAT_VERSION}
-        layout.write_text(self.path / layout.INFO, json.dumps(self._info, indent=2) + "\n")
+        layout.write(self.path / layout.INFO, json.dumps(self._info, indent=2) + "\n")
 
     def write_validation(self, step: int, rows: Iterable[Row]) -> None:
-        layout.write_text(layout.step_file(self.path / layout.VALIDATION, step, ".jsonl"), _json_lines(step, rows))
+        layout.write(layout.step_file(self.path / layout.VALIDATION, step, ".jsonl"), _json_lines(step, rows))
 
     def append_records(self, name: str, step: int, rows: Iterable[Row]) -> None:
         require(name.isidentifier(), f"A plan's records are named like Python variables, and {name!r} is not.")
@@ -111,7 +111,7 @@ class RunWriter:
     def _replace_metrics(self, rows: Mapping[int, Row]) -> None:
         columns = ["step", *sorted({name for row in rows.values() for name in row} - {"step"})]
         cells = [[row.get(name) for name in columns] for row in rows.values()]
-        layout.write_text(self.path / layout.METRICS, _csv_lines([columns, *cells]))
+        layout.write(self.path / layout.METRICS, _csv_lines([columns, *cells]))
         self._columns, self._last_step = columns, max(rows, default=-1)
 
 

@@ -1,18 +1,17 @@
 """What training asks of a sampler, and the rule by which every sampler ends a completion."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 from melrl.errors import MelrlError
 from melrl.policy.policy import Policy
 from melrl.policy.prompts import Prompter
+from melrl.ranks import Ranks
 from melrl.records import Completion, Tokens
 
-Result = TypeVar("Result")
 # Called often, with the share of the work that is done. It may raise, to abandon the work.
 Tick = Callable[[float], None]
 
@@ -35,14 +34,6 @@ class Sampling:
     stop: tuple[str, ...] = ()
     top_p: float = 1.0
     top_k: int | None = None
-
-
-class Ranks(Protocol):
-    @property
-    def rank(self) -> int: ...
-
-    def gather(self, work: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. If one rank's work raises a MelrlError, all do."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +63,12 @@ class Sampler(ABC):
     Attributes:
         remote: Whether it computes with a copy of the weights and kernels of its own.
         ratio_cap: If set, the update weights each token by its ratio of trainer to sampler, truncated at this value.
-        context_length: The most tokens in a prompt and its completion, if that is less than the model allows.
+        context_length: The most tokens in a prompt and its completion. A server may allow fewer than the model.
     """
 
     remote = False
     ratio_cap: float | None = None
-    context_length = sys.maxsize
+    context_length: int
     policy: Policy
 
     @property
@@ -89,7 +80,7 @@ class Sampler(ABC):
         """Refuse what can be refused before the model is loaded."""
 
     def start(self, policy: Policy, context: SamplerContext) -> None:
-        self.policy, self._context = policy, context
+        self.policy, self._context, self.context_length = policy, context, policy.context_length
 
     def sync(self, changed: bool = True) -> None:  # noqa: B027
         """Get ready to sample from the policy's weights, which may have `changed` since the last call."""

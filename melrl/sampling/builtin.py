@@ -31,7 +31,7 @@ class _Row:
 class LocalSampler(Sampler):
     def __init__(self, policy: Policy | None = None) -> None:
         if policy is not None:  # otherwise `start` gives it
-            self.policy = policy
+            self.policy, self.context_length = policy, policy.context_length
         self._has_whole_copy = False
 
     def sync(self, changed: bool = True) -> None:

@@ -121,7 +121,7 @@ def _gradient(objective: Objective, teachers: Teachers, batch: str) -> Tensor:
         answer = 70 if next(scripted, rng.random() < later_rate) else rng.randrange(20, 60)
         return f"{'So ' * rng.randrange(4)}it is {answer}."
 
-    sampler = _ScoredScript(reply, policy.prompter)
+    sampler = _ScoredScript(reply, policy.prompter, policy.context_length)
     sampler.policy = policy
     actor = PolicyActor(
         policy, sampler, MathReward("last_number"), "", (0,), 1, group_size, 64, 0.8, cycle(PROBLEMS[3:])

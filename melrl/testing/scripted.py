@@ -1,5 +1,6 @@
 """An actor whose replies you write, with no model behind it."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import cycle
@@ -19,9 +20,8 @@ END = 0
 class ScriptedSampler(Sampler):
     """Stands in for the model. A reply ends at its first stop string, at the length cap, or with an end token."""
 
-    def __init__(self, reply: Callable[[str], str], prompter: Any) -> None:
-        self.reply = reply
-        self.prompter = prompter
+    def __init__(self, reply: Callable[[str], str], prompter: Any, context_length: int = sys.maxsize) -> None:
+        self.reply, self.prompter, self.context_length = reply, prompter, context_length
         self.prompts: list[str] = []
 
     def sample(self, requests: Sequence[Request], sampling: Sampling, tick: Tick) -> list[Completion]:
@@ -58,12 +58,6 @@ class _Characters:
         return "".join(map(chr, tokens))
 
 
-class _NoPolicy(ScriptedSampler):
-    def __init__(self, reply: Callable[[str], str], context_length: int) -> None:
-        super().__init__(reply, _Characters())
-        self.context_length = context_length
-
-
 class ScriptedActor(PolicyActor):
     """An `Actor` for unit tests. Each character is one token, and every token has the log-prob -1.
 
@@ -90,7 +84,7 @@ class ScriptedActor(PolicyActor):
     ) -> None:
         turns = None if callable(replies) else cycle(replies)
         reply = replies if callable(replies) else lambda _: next(cast(Any, turns))
-        self._script = _NoPolicy(reply, context_length)
+        self._script = ScriptedSampler(reply, _Characters(), context_length)
         super().__init__(
             policy=cast(Any, self._script),
             sampler=self._script,

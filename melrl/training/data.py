@@ -138,7 +138,7 @@ class RolloutDataModule(LightningDataModule):
         if not self.training_sets:
             return replace(self.prompt, instruction=self.instruction)
         first = self.training_sets[0]
-        whole = first.task.whole_format(self.prompt)
+        whole = replace(first.task.own_format or self.prompt, instruction=first.task.instruction)
         if (verbatim := first.problems[0].verbatim) is None:
             return whole
         if not verbatim.messages:
@@ -203,21 +203,18 @@ class RolloutDataModule(LightningDataModule):
         return problems
 
     def teardown(self, stage: str) -> None:
-        self._close_rewards()
-
-    def on_exception(self, exception: BaseException) -> None:
-        self._close_rewards()
-
-    def _close_rewards(self) -> None:
         rewards = [self.reward, *(each.task.reward for each in (*self.training_sets, *self.validation_sets.values()))]
         for reward in {id(reward): reward for reward in rewards}.values():
             reward.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        RolloutDataModule.teardown(self, "")  # not a subclass's, which Lightning calls only after a whole stage
 
     def connect(self, engine: RolloutEngine) -> None:
         """Take the started engine that will make the rollouts, and check the problems against its model."""
         assert engine.policy is not None
         self._engine, prompter = engine, engine.policy.prompter
-        context = min(engine.policy.context_length, engine.sampler.context_length)
+        context = engine.sampler.context_length
         self.evaluation.check_vocabulary(len(prompter.tokenizer))
         require(
             not self.benchmarks or self.evaluation.max_new_tokens is None or self.validation_tokens < context,

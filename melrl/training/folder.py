@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 
-from melrl.engine.ranks import Ranks
 from melrl.errors import require
+from melrl.ranks import Ranks
 from melrl.runs import Run, layout
 from melrl.runs.writer import RunWriter, check_logs, files_in_the_way, new_folder, records_of
 from melrl.training import history, internals

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from lightning.pytorch import Callback, LightningModule
 
-from melrl.engine.ranks import Ranks
 from melrl.engine.rollouts import Attempts, RolloutEngine
 from melrl.engine.settings import Optimization
 from melrl.engine.step import Counters, step_result
@@ -24,6 +23,7 @@ from melrl.policy.settings import Compute, Dtype, Lora, PolicySettings, Quantiza
 from melrl.policy.sharding import local
 from melrl.problems.problem_set import digest
 from melrl.prompt_format import PromptFormat
+from melrl.ranks import Ranks
 from melrl.records import Group
 from melrl.sampling import VLLM
 from melrl.sampling.base import Sampler, SamplerContext

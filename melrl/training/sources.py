@@ -5,16 +5,16 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from statistics import fmean
 from typing import Any
 
 from melrl.credentials import without_secrets
+from melrl.engine.step import rollout_metrics
 from melrl.engine.streams import index_at, spare_indices, step_indices, turns
 from melrl.engine.tasks import Task
 from melrl.errors import require
 from melrl.policy.prompts import Prompter
-from melrl.problems import ProblemSet, Source, load_problems
-from melrl.problems.loading import report_unwinnable
+from melrl.problems import ProblemSet, Source
+from melrl.problems.loading import for_math, read_problems
 from melrl.problems.problem_set import digest
 from melrl.prompt_format import PromptFormat
 from melrl.records import Group, Problem
@@ -25,6 +25,7 @@ from melrl.training.fingerprints import of_code, of_columns
 
 logger = logging.getLogger("melrl")
 
+_BY_SOURCE = ("reward", "right", "finished", "length", "mixed_groups")
 _MATH_REWARDS = (MathReward, MathVerifyReward)
 
 
@@ -38,7 +39,7 @@ class TaskSet:
 
     @classmethod
     def load(cls, source: Any, split: str, reward: Reward, prompt: PromptFormat) -> "TaskSet":
-        problems = load_problems(source, split)
+        problems = read_problems(source, split).as_written()
         source = problems.source
         if source.reward is not None:
             reward = as_reward(source.reward)
@@ -53,11 +54,7 @@ class TaskSet:
         decider = reward
         while isinstance(decider, WeightedReward):
             decider = decider.rewards[decider.correct_by]
-        if not isinstance(decider, MathReward):
-            problems = problems.as_written()
-        elif decider.answer_format != "boxed" or source.exact:  # reading has done the rest
-            report_unwinnable(problems, decider.answer_format)
-            problems = problems.with_letters()
+        problems = for_math(problems, decider.answer_format) if isinstance(decider, MathReward) else problems
         return cls(problems, Task.of(reward, prompt, source.prompt), source)
 
     @property
@@ -169,16 +166,9 @@ class Mixture:
         metrics: dict[str, float | None] = {}
         for name in self.names if len(self.sets) > 1 else ():
             own = [group for group in groups if group.problem.source == name]
-            completions = [completion for group in own for completion in group.completions]
-            values: dict[str, Sequence[float]] = {
-                "reward": [completion.reward for completion in completions],
-                "right": [completion.correct for completion in completions],
-                "finished": [completion.finished for completion in completions],
-                "length": [len(completion.tokens) for completion in completions],
-                "mixed_groups": [group.mixed for group in own],
-            }
+            values = rollout_metrics(own) if own else {}
             metrics[f"train/source/{name}/problems"] = len(own)
-            metrics |= {f"train/source/{name}/{key}": fmean(each) if own else None for key, each in values.items()}
+            metrics |= {f"train/source/{name}/{key}": values.get(key) for key in _BY_SOURCE}
         return metrics
 
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import lightning.pytorch as lightning
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy
 
@@ -21,7 +21,6 @@ from melrl.runs import Run, layout
 from melrl.training import flags, internals, logs, typed
 from melrl.training.callbacks.base import StepCallback
 from melrl.training.callbacks.limits import JobTimer, TokenBudget
-from melrl.training.callbacks.probing import Prober, Probing
 from melrl.training.callbacks.progress import ProgressDisplay, print_summary
 from melrl.training.callbacks.recorder import Recorder, RowLogger
 from melrl.training.callbacks.saving import Checkpoints, Saver
@@ -149,13 +148,16 @@ class Trainer(typed.Trainer):
         require(self.limit_val_batches > 0, "trainer.limit_val_batches=0 leaves nothing to validate on.")
         return self._in_run_folder("validate", model, datamodule, ckpt_path)
 
-    def probe(self, model: PolicyModule, data: RolloutDataModule, ckpt_path: Any, prober: Prober, out: Path) -> None:
-        """Hand `prober` rollouts, from a model that is loaded as for `validate`. It keeps no run folder or log."""
+    def probe(self, model: PolicyModule, data: RolloutDataModule, ckpt_path: Any, out: Path, **hooks: Any) -> None:
+        """Run the predict loop with these callback hooks. It loads as `validate` does, and keeps no folder."""
         root, config = self._folder.root, self.config_of(model, data)
         folder = RunFolder(root if layout.is_run(root) else None)
         kept = [each for each in self.callbacks if isinstance(each, Signals | ProgressDisplay)]
         with logs.quiet_libraries(self.is_global_zero), closing(self._display), ExitStack() as stack:
-            for name, value in (("callbacks", [*kept, Probing(prober)]), ("loggers", [])):  # for this call alone
+            for name, value in (
+                ("callbacks", [*kept, LambdaCallback(**hooks)]),
+                ("loggers", []),
+            ):  # for this call alone
                 stack.callback(setattr, self, name, getattr(self, name))
                 setattr(self, name, value)
             self._connect_ranks(model)

@@ -48,7 +48,7 @@ class TrainedModel:
 
 def load(run: Run | str | Path, *, step: int | str = "last", base: str | None = None) -> TrainedModel:
     """Load a run's model. `step` and `base` are as for `export`."""
-    checkpoint = _checkpoint(_opened(run), step)
+    checkpoint = _checkpoint(Run(run), step)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     compute = default_budgets(device, policy_state(checkpoint)["dtype"])
     return TrainedModel(_policy(checkpoint, base, compute, device), checkpoint["max_new_tokens"])
@@ -69,7 +69,7 @@ def export(
     Returns:
         For a merge, the largest difference between its logits and the trained model's, on a probe prompt.
     """
-    out, run = Path(out).expanduser(), _opened(run)
+    out, run = Path(out).expanduser(), Run(run)
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists and is not an empty folder.")
     checkpoint = _checkpoint(run, step)
     # On the CPU: in fp32 a model outgrows the GPU that trained it in 4 bits.
@@ -94,10 +94,6 @@ def export(
             for written in folder.iterdir():
                 shutil.move(written, out)
     return distance
-
-
-def _opened(run: Run | str | Path) -> Run:
-    return run if isinstance(run, Run) else Run(run)
 
 
 def _checkpoint(run: Run, step: int | str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The prompts that a config's model will get, from its tokenizer alone."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
 
 from melrl.config.cli import parse, to_arguments
 from melrl.errors import require
@@ -9,18 +9,11 @@ from melrl.policy.loading import load_config
 from melrl.policy.prompts import Prompter
 from melrl.policy.published import load_tokenizer, tokenizer_files
 from melrl.problems import ProblemSet, Source
-from melrl.records import Problem
 from melrl.training.sources import TaskSet
 
 
-class RenderedPrompt(NamedTuple):
-    problem: Problem
-    text: str
-    tokens: int
-
-
-def prompts_of(configs: Sequence[str], source: Source | None) -> Iterator[tuple[ProblemSet, Iterator[RenderedPrompt]]]:
-    """The problems and prompts of each source of the configs, or of `source` in their place."""
+def prompts_of(configs: Sequence[str], source: Source | None) -> Iterator[tuple[ProblemSet, Iterator[tuple[str, int]]]]:
+    """The problems of each source of the configs, or of `source`, with each prompt's text and number of tokens."""
     parsed = parse("plan", to_arguments(configs, None, None))
     data, name = parsed.datamodule, parsed.model.name
     own = [*((each, "train") for each in data.training_sources), *((each, "test") for each in data.validation)]
@@ -31,10 +24,5 @@ def prompts_of(configs: Sequence[str], source: Source | None) -> Iterator[tuple[
     for each, split in [(source, "train")] if source else own:
         task_set = TaskSet.load(each, split, data.reward, data.prompt)
         task_set.check_format(prompter)
-        yield task_set.problems, _rendered(task_set, prompter)
-
-
-def _rendered(task_set: TaskSet, prompter: Prompter) -> Iterator[RenderedPrompt]:
-    for problem in task_set.problems:
-        tokens = task_set.task.encode(prompter, problem)
-        yield RenderedPrompt(problem, prompter.decode(tokens), len(tokens))
+        prompts = map(partial(task_set.task.encode, prompter), task_set.problems)
+        yield task_set.problems, ((prompter.decode(tokens), len(tokens)) for tokens in prompts)

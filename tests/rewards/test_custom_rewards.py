@@ -140,7 +140,7 @@ def test_async_calls_overlap_up_to_the_bound_and_keep_one_loop(concurrency, most
     [
         (TimeoutError("judge"), r"TimeoutError on problem p7 \(.*test_custom_rewards.py, line \d+\): judge"),
         (asyncio.CancelledError(), "cancelled before it gave a score"),
-        (SystemExit(3), r"SystemExit\(3\)"),
+        (SystemExit(3), r"SystemExit on problem p7 .*: 3"),
     ],
 )
 def test_an_async_failure_cancels_the_other_calls_and_stops_the_run(error, named):

@@ -21,8 +21,8 @@ import torch
 import yaml
 
 import melrl
-from melrl.engine.ranks import Ranks
 from melrl.policy.saving import save_gathered
+from melrl.ranks import Ranks
 from melrl.sampling.base import Request, SamplerContext, Sampling
 from melrl.sampling.builtin import LocalSampler
 from melrl.sampling.vllm import weights

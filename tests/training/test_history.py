@@ -104,7 +104,7 @@ def exiting_reward(problem, text):
 
 
 def test_a_reward_that_exits_is_a_failure(fit):
-    with pytest.raises(MelrlError, match=r"raised SystemExit\(0\) \(.*test_history.py, line"):
+    with pytest.raises(MelrlError, match=r"raised SystemExit on problem \w+ \(.*test_history.py, line"):
         fit(**ONE_STEP, data__reward=exiting_reward)
 
 

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 import melrl
 from melrl.config.cli import parse, to_arguments
-from melrl.engine.monitor import Interrupted
+from melrl.errors import Interrupted
 from melrl.training import internals
 from melrl.training.describe import describe
 from tests.support import SHORT

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from melrl.policy.backend import Continuation, flatten_targets, tokens_at_once
+from melrl.policy.backend import Backend, Continuation, flatten_targets, tokens_at_once
 from melrl.policy.fast.attention import hidden_states, install_attention
 from melrl.policy.fast.cache import Block
 from melrl.policy.fast.decoder import FastDecoder
@@ -38,7 +38,7 @@ def obstacle(model: Any) -> str | None:
     return None
 
 
-class FastBackend:
+class FastBackend(Backend):
     def __init__(self, model: Any, micro_batch_tokens: int, compile_decoder: bool = False) -> None:
         self.model = model
         self.micro_batch_tokens = micro_batch_tokens

@@ -1,19 +1,19 @@
 """Many HTTP calls at once, with bounded retries, from code that is not async."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
 
+from melrl.awaiting import in_parallel, wait_for
 from melrl.sampling.base import SamplerError, Tick
 
 RETRY_SECONDS = (0.5, 2.0)  # the waits before the second and the third attempt
-POLL_SECONDS = 0.1
 
 
 class Call(NamedTuple):
@@ -40,48 +40,31 @@ class Client:
 
     def run(self, calls: Sequence[Call], tick: Tick, retries: Sequence[float] = RETRY_SECONDS) -> list[Any]:
         """The results, in order. If a call fails or `tick` raises, the connections close and vLLM drops their work."""
-        results: dict[int, Any] = {}
-        # On a thread of its own: a notebook's thread already runs a loop, and signal handlers need the main one.
-        loop = asyncio.new_event_loop()
-        task = loop.create_task(self._all(calls, results, retries))
-        thread = threading.Thread(target=lambda: loop.run_until_complete(asyncio.wait([task])))
-        thread.start()
-        answered, last_answer = 0, time.monotonic()
-        try:
-            while thread.is_alive():
-                if len(results) > answered:
-                    answered, last_answer = len(results), time.monotonic()
-                tick(answered / max(1, len(calls)))
-                if time.monotonic() - last_answer > self.timeout:
-                    waiting = next(call.url for index, call in enumerate(calls) if index not in results)
-                    raise SamplerError(
-                        f"{waiting} gave no answer for {self.timeout:g} s. If vLLM is only slow, raise "
-                        "model.sampler.timeout."
-                    )
-                thread.join(POLL_SECONDS)
-        finally:
-            loop.call_soon_threadsafe(task.cancel)
-            thread.join()
-            loop.close()
-        if isinstance(failure := task.exception(), ExceptionGroup):
-            raise failure.exceptions[0]
-        task.result()
-        return [results[index] for index in range(len(calls))]
+        waiting, answered_at = dict(enumerate(calls)), [time.monotonic()]
 
-    async def _all(self, calls: Sequence[Call], results: dict[int, Any], retries: Sequence[float]) -> None:
-        waiting = enumerate(calls)
+        async def answer(index: int, session: aiohttp.ClientSession) -> Any:
+            result = await _with_retries(session, calls[index], retries)
+            del waiting[index]
+            answered_at[0] = time.monotonic()
+            return result
 
-        async def work() -> None:
-            for index, call in waiting:
-                results[index] = await _with_retries(session, call, retries)
+        async def answer_all() -> list[Any]:
+            async with self._session() as session:
+                return await in_parallel([partial(answer, index, session) for index in waiting], self.concurrency)
 
+        def watch() -> None:
+            tick(1 - len(waiting) / max(1, len(calls)))
+            if time.monotonic() - answered_at[0] > self.timeout and (unanswered := list(waiting.values())):
+                advice = "If vLLM is only slow, raise model.sampler.timeout."
+                raise SamplerError(f"{unanswered[0].url} gave no answer for {self.timeout:g} s. {advice}")
+
+        return wait_for(answer_all(), watch)
+
+    def _session(self) -> aiohttp.ClientSession:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         # With no limit on connections or time, since `run` sets both.
         connector = aiohttp.UnixConnector(self.socket, limit=0) if self.socket else aiohttp.TCPConnector(limit=0)
-        session = aiohttp.ClientSession(headers=headers, connector=connector, timeout=aiohttp.ClientTimeout())
-        async with session, asyncio.TaskGroup() as workers:
-            for _ in range(min(self.concurrency, len(calls))):
-                workers.create_task(work())
+        return aiohttp.ClientSession(headers=headers, connector=connector, timeout=aiohttp.ClientTimeout())
 
 
 async def _with_retries(session: aiohttp.ClientSession, call: Call, retries: Sequence[float]) -> Any:

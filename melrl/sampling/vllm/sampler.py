@@ -103,7 +103,7 @@ class VLLM(Sampler):
             context.ranks.gather(torch.cuda.empty_cache)
             self._servers, socket, self._log = self._from_leader(lambda: self._launch(gpus, shared))
             self._client = replace(self._client, socket=socket)
-        self.context_length = min(each.context_length for each in self._servers)
+        self.context_length = min(policy.context_length, *(each.context_length for each in self._servers))
         if self.context_length < policy.context_length:
             logger.warning("vLLM's --max-model-len or its memory limits the context to %d tokens", self.context_length)
             if len(self._probe.tokens) >= self.context_length:

@@ -1,6 +1,7 @@
 """A `vllm serve` process that belongs to one run."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -31,16 +32,7 @@ _REFUSED = {
     "--hf-token": "It would be written to the run folder. Set HF_TOKEN.",
 }
 # vLLM's own ranks would take these for theirs.
-_LAUNCHER = (
-    "RANK",
-    "LOCAL_RANK",
-    "NODE_RANK",
-    "GROUP_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_",
-    "TORCHELASTIC_",
-)
+_LAUNCHER = re.compile("(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_|TORCHELASTIC_")
 
 
 def flags_in(arguments: Sequence[str]) -> set[str]:
@@ -93,7 +85,7 @@ def serve_arguments(policy: Policy, gpus: int, sleeps: bool, share: float | None
 
 
 def environment(program: str, gpus: Sequence[int]) -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
+    variables = {name: value for name, value in os.environ.items() if not _LAUNCHER.match(name)}
     if gpus:  # indices into those that this process sees, as Lightning's are
         visible = variables.get("CUDA_VISIBLE_DEVICES")
         names = visible.split(",") if visible else list(map(str, range(max(gpus) + 1)))

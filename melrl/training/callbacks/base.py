@@ -2,7 +2,7 @@
 
 from lightning.pytorch import Callback
 
-from melrl.engine.monitor import Interrupted
+from melrl.errors import Interrupted
 from melrl.training.typed import PolicyModule, Trainer
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from melrl.engine.monitor import Interrupted, Monitor
-from melrl.errors import Stopped
+from melrl.engine.monitor import Monitor
+from melrl.errors import Interrupted, Stopped
 from melrl.training.typed import PolicyModule, Trainer
 
 ECHO_SECONDS = 0.25  # a scheduler signals every process, and a launcher then passes its own signal on

@@ -10,10 +10,10 @@ from typing import Any
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from melrl.credentials import hidden
-from melrl.engine.ranks import Ranks
 from melrl.engine.step import Counters
 from melrl.errors import require
 from melrl.policy.policy import lora_of
+from melrl.ranks import Ranks
 from melrl.runs import Run, layout
 from melrl.runs.reader import comparable_metrics
 from melrl.training.checkpoints import files, shards

@@ -20,8 +20,7 @@ def write(path: Path, checkpoint: Mapping[str, Any]) -> None:
     buffer = serialized(checkpoint)
     objects = ", ".join(unloadable(buffer))
     require(not objects, f"The checkpoint would hold {objects}, which weights_only=True refuses. Save plain values.")
-    with layout.naming_the_disk(path.parent), layout.replacing(path) as partial:
-        partial.write_bytes(buffer.getbuffer())
+    layout.write(path, buffer.getbuffer())
 
 
 def serialized(value: Any) -> io.BytesIO:

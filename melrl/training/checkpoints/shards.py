@@ -16,9 +16,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from melrl.engine.ranks import Ranks
 from melrl.errors import MelrlError, require
 from melrl.policy.sharding import bit_sums
+from melrl.ranks import Ranks
 from melrl.runs import layout
 from melrl.training.checkpoints import files
 

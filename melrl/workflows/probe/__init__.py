@@ -12,10 +12,10 @@ from typing import Any, cast
 
 from melrl import limits
 from melrl.config.cli import Configs, parse, to_arguments
-from melrl.engine.ranks import Ranks
 from melrl.errors import require, require_at_least
 from melrl.objectives import MEL, Replay
 from melrl.objectives.base import with_parts
+from melrl.ranks import Ranks
 from melrl.report.lessons import LessonReport
 from melrl.training.data import RolloutDataModule, Rollouts
 from melrl.training.describe import defaults_of
@@ -77,7 +77,7 @@ def probe(
     settings = trainer.config_of(model, data), defaults_of(model, data, trainer), attempts
     with closing(_Prober(partial(ProbeFolder, out, *settings), mel or MEL(), steps, attempts)) as prober:
         data.steps_to_probe = partial(prober.steps_left, model, data)
-        trainer.probe(model, data, parsed.config.ckpt_path, prober, out)
+        trainer.probe(model, data, parsed.config.ckpt_path, out, setup=prober.open, on_predict_batch_end=prober.take)
         return prober.report() if trainer.is_global_zero else None
 
 
@@ -88,11 +88,11 @@ class _Prober:
         self._open_folder, self._mel, self._steps, self._attempts = open_folder, mel, steps, attempts
         self._closing = ExitStack()
 
-    def open(self, ranks: Ranks) -> None:
+    def open(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         def take_folder() -> None:
             self._folder = self._closing.enter_context(closing(self._open_folder()))
 
-        ranks.from_first(take_folder)
+        Ranks(trainer.global_rank, trainer.world_size).from_first(take_folder)
 
     def close(self) -> None:
         self._closing.close()
@@ -119,7 +119,7 @@ class _Prober:
             log.info("Resuming after batch %d of %d", done, self._steps)
         return range(self._start + done + 1, self._start + self._steps + 1)
 
-    def take(self, rollouts: Rollouts) -> None:
+    def take(self, trainer: Trainer, module: PolicyModule, outputs: Any, rollouts: Rollouts, *_: Any) -> None:
         actor, number = rollouts.actor, rollouts.actor.step - self._start
         batch = try_lessons(self._mel, rollouts.groups, actor, self._attempts, self._hints)
         actor.ranks.from_first(lambda: self._folder.add(number, batch))

@@ -37,12 +37,12 @@ class ProbeFolder:
         """Records what tells the model and the problems apart, and gives the number of whole batches."""
         if self._earlier is not None:
             self._require_none(changes(self._earlier["loaded"], loaded))
-        self._write(self.path / SETTINGS, self._settings | {"loaded": loaded})
+        layout.write(self.path / SETTINGS, json.dumps(self._settings | {"loaded": loaded}, indent=1) + "\n")
         saved = layout.step_files(self.path / BATCHES, ".json")
         return next(count for count in range(len(saved) + 1) if count + 1 not in saved)
 
     def add(self, number: int, batch: Mapping[str, Any]) -> None:
-        self._write(layout.step_file(self.path / BATCHES, number, ".json"), batch)
+        layout.write(layout.step_file(self.path / BATCHES, number, ".json"), json.dumps(batch, indent=1) + "\n")
 
     def batch(self, number: int) -> dict[str, Any]:
         return _read(layout.step_file(self.path / BATCHES, number, ".json"))
@@ -54,10 +54,6 @@ class ProbeFolder:
         require(
             not lines, f"{self.path} was made with other settings ({'; '.join(lines)}). Give the probe a new folder."
         )
-
-    def _write(self, path: Path, content: Mapping[str, Any]) -> None:
-        with layout.naming_the_disk(self.path):
-            layout.write_text(path, json.dumps(content, indent=1) + "\n")
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed.tensor import DTensor
 
-from melrl.engine.monitor import Interrupted
-from melrl.errors import MelrlError
+from melrl.errors import Interrupted, MelrlError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -11,6 +11,8 @@ _HOMES = {
     "records": ["Completion", "Group", "Problem", "Status", "Verdict"],
     "runs": ["Run"],
     "rewards": ["CountdownReward", "FunctionReward", "MathReward", "MathVerifyReward", "Reward", "WeightedReward"],
+    "rewards.trl": ["TRLReward"],
+    "environments": ["Environment"],
     "problems": ["Source", "load_problems"],
     "policy.settings": ["Compute", "Lora"],
     "prompt_format": ["PromptFormat"],
@@ -24,7 +26,7 @@ _HOMES = {
     "training.strategy": ["ShardedStrategy"],
     "training.trainer": ["Trainer"],
     "config.cli": ["fit", "validate"],
-    "workflows.handover": ["export", "load"],
+    "training.handover": ["export", "load"],
     "workflows.probe": ["probe"],
     "workflows.study": ["study"],
 }
@@ -33,7 +35,7 @@ __all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("objectives", "problems", "report", "rewards", "testing"):
+    if name in ("environments", "objectives", "problems", "report", "rewards", "testing"):
         return import_module(f"melrl.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module 'melrl' has no attribute {name!r}")

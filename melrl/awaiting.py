@@ -1,11 +1,14 @@
-"""Running async work from the synchronous step: rewards, and calls to a server."""
+"""Running async work from the synchronous step: rewards, episodes, and calls to a server."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import os
+import queue
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,20 +16,59 @@ from melrl.errors import MelrlError
 
 Result = TypeVar("Result")
 POLL_SECONDS = 0.1
+CANCEL_SECONDS = 2.0  # for cancelled work to end. A user's code may block the loop for good
+
+_calls: ContextVar[queue.SimpleQueue[Callable[[], None]]] = ContextVar("calls")
 
 
 def wait_for(work: Coroutine[Any, Any, Result], watch: Callable[[], None] = lambda: None) -> Result:
-    """Run `work` on the shared loop, and call `watch` while it lasts. If that raises, `work` is cancelled."""
-    future = asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
+    """Run `work` on the shared loop. Meanwhile, call `watch` often, and make the calls of `in_waiting_thread`.
+
+    If `watch` raises, or a signal's handler does, `work` is cancelled.
+    """
+    loop, context = _loop(os.getpid()), copy_context()
+    calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+    context.run(_calls.set, calls)
+    tasks: list[asyncio.Task[Result]] = []
+
+    def start() -> None:
+        tasks.append(loop.create_task(work, context=context))
+        tasks[0].add_done_callback(lambda _: calls.put(lambda: None))
+
+    loop.call_soon_threadsafe(start)
     try:
-        while not future.done():
+        while not (tasks and tasks[0].done()):
             watch()
-            concurrent.futures.wait([future], POLL_SECONDS)
-        return future.result()
-    except concurrent.futures.CancelledError as error:  # were it our own doing, nobody would be waiting to hear of it
-        raise MelrlError("An async reward was cancelled before it gave a score. It must score any text.") from error
-    finally:
-        future.cancel()
+            try:
+                call = calls.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                continue
+            call()
+    except BaseException:
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        deadline = time.monotonic() + CANCEL_SECONDS
+        while not (tasks and tasks[0].done()) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        raise
+    try:
+        return tasks[0].result()
+    except asyncio.CancelledError as error:  # not our own doing, which the branch above has raised for
+        raise MelrlError("Your async code was cancelled before it gave a score or a message.") from error
+
+
+async def in_waiting_thread(function: Callable[[], Result]) -> Result:
+    """Have the thread that is in `wait_for` make a blocking call. It makes one at a time, and can handle signals."""
+    future: Future[Result] = Future()
+
+    def call() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+    _calls.get().put(call)
+    return await asyncio.wrap_future(future)
 
 
 async def in_parallel(jobs: Sequence[Callable[[], Awaitable[Result]]], at_once: int = 1) -> list[Result]:

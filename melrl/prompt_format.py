@@ -23,6 +23,17 @@ def fill(template: str, **texts: str) -> Filled:
     return filled
 
 
+def swapped(message: str, old: str, new: str) -> str:
+    """The message with `new` for its last `old`, or else at its end. A template's own text stays marked."""
+    start = message.rfind(old) if old else -1
+    if start < 0:
+        start, old, new = len(message), "", "\n\n" * bool(message) + new
+    filled, shift = Filled(message[:start] + new + message[start + len(old) :]), len(new) - len(old)
+    spans = getattr(message, "template_spans", [])
+    filled.template_spans = [(a, min(b, start)) if a <= start else (a + shift, b + shift) for a, b in spans]
+    return filled
+
+
 @dataclass(frozen=True)
 class PromptFormat:
     """How a question becomes a prompt.

@@ -9,13 +9,14 @@ from typing import Any
 from melrl.thinking import Marks, reply_span
 
 Tokens = tuple[int, ...]
+Messages = tuple[Mapping[str, Any], ...]  # each with a `role` and a `content`
 
 
 @dataclass(frozen=True)
 class Verbatim:
     """A prompt as its source wrote it: `messages`, of which number `asked` is the question, or else plain text."""
 
-    messages: tuple[Mapping[str, Any], ...] = ()
+    messages: Messages = ()
     asked: int = 0
     special_tokens: bool = False
 
@@ -28,6 +29,7 @@ class Problem:
         extra: The source's other columns, for custom rewards.
         source: The name of its set.
         verbatim: The whole prompt, for a verbatim source.
+        chat: For any other row that is a chat, its messages. The last of the user's is the question.
     """
 
     id: str
@@ -36,6 +38,12 @@ class Problem:
     extra: Mapping[str, Any] = field(default_factory=dict, compare=False)
     source: str = field(default="", compare=False, repr=False)
     verbatim: Verbatim | None = field(default=None, compare=False, repr=False)
+    chat: Messages = field(default=(), compare=False, repr=False)
+
+    @property
+    def messages(self) -> Messages:
+        """The row's messages, or none for a row of text."""
+        return self.verbatim.messages if self.verbatim else self.chat
 
     def to_record(self) -> dict[str, str]:
         return {"problem_id": self.id, "question": self.question, "answer": self.answer}
@@ -53,13 +61,17 @@ class Verdict:
     """What a reward says of one completion. The reward may be shaped; the status alone says whether it is right.
 
     Each of `parts` is logged as `train/reward/<name>`. In a sum of rewards, `deciding_reward` is the one that gave the
-    status.
+    status. `feedback` is the checker's own words, for objectives and records, and `extra` has more keys for a record.
+    A verdict that does not apply adds nothing to a sum.
     """
 
     status: Status
     reward: float
     parts: Mapping[str, float] = field(default_factory=dict, hash=False)
     deciding_reward: float | None = field(default=None, repr=False, compare=False)
+    feedback: str = field(default="", kw_only=True)
+    extra: Mapping[str, Any] = field(default_factory=dict, kw_only=True, repr=False, hash=False)
+    applies: bool = field(default=True, kw_only=True, repr=False)
 
     @property
     def correct(self) -> bool:
@@ -68,19 +80,25 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Completion:
-    """One generated text.
+    """One episode: a single reply, or several with an environment's messages between them.
 
     Attributes:
-        text: The decoded tokens, without the end token or stop string.
-        finished: Whether an end token or stop string ended it, rather than the length cap.
+        text: The last reply, without its end token or stop string.
+        finished: False if the length cap cut a reply off, or the context was full.
         prompt_tokens: The context that it was sampled from.
-        tokens: The sampled ids, the end token included.
-        logprobs: The sampler's log-probability of each token.
+        tokens: All ids after the prompt, the end token included.
+        logprobs: The sampler's log-probability of each token, and 0 where the model wrote none.
         entropy: The mean entropy, in nats, of the distributions that the tokens were drawn from. NaN from vLLM.
         status: The grade, or None where nothing graded it.
         reward: The score to learn from.
         opened_think: Whether the prompt left thinking open, so that the text is a draft until it closes that.
         thinking_marks: Those that the model's tokenizer declares.
+        mask: For each token, whether the model wrote it.
+        messages: The turns after the prompt.
+        feedback: The checker's words.
+        opening: The user's message that began it, if it was played with an environment or tools.
+        tool_calls: How many the model made, and `tool_errors` how many of those failed. None without tools.
+        extra: What its reward adds to its record.
         reward_parts: The named rewards that `reward` is made of, before their weights.
         deciding_reward: Of those, the one that gave the status. None where the reward is no sum.
     """
@@ -97,14 +115,52 @@ class Completion:
     reward_parts: Mapping[str, float] = field(default_factory=dict, repr=False, hash=False)
     deciding_reward: float | None = field(default=None, repr=False)
     thinking_marks: Marks | None = field(default=None, repr=False)
+    mask: tuple[bool, ...] = field(default=(), repr=False)
+    messages: Messages = field(default=(), repr=False, hash=False)
+    feedback: str = ""
+    opening: str | None = field(default=None, repr=False)
+    tool_calls: int | None = field(default=None, repr=False)
+    tool_errors: int = field(default=0, repr=False)
+    extra: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+
+    def __post_init__(self) -> None:
+        """A single reply's mask and messages follow from its tokens and text, also after `replace`."""
+        if len(self.mask) != len(self.tokens) and all(self.mask):
+            object.__setattr__(self, "mask", (True,) * len(self.tokens))
+        if len(self.messages) <= 1:
+            object.__setattr__(self, "messages", ({"role": "assistant", "content": self.text},))
+
+    @property
+    def length(self) -> int:
+        """How many tokens the model wrote."""
+        return self.mask.count(True)
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def transcript(self) -> str:
+        """The episode as text for a model to read, with each turn's role and the feedback. A lone reply is its text."""
+        if self.opening is None:
+            return self.text
+        turns = [f"{message['role'].capitalize()}: {message['content']}" for message in self.messages]
+        return "\n".join(turns + [f"Feedback: {self.feedback}"] * bool(self.feedback))
 
     @property
     def correct(self) -> bool:
         return self.status is Status.RIGHT
 
     def graded(self, verdict: Verdict) -> "Completion":
-        status, reward, deciding = verdict.status, verdict.reward, verdict.deciding_reward
-        return replace(self, status=status, reward=reward, reward_parts=verdict.parts, deciding_reward=deciding)
+        return replace(
+            self,
+            status=verdict.status,
+            reward=verdict.reward,
+            reward_parts=verdict.parts,
+            deciding_reward=verdict.deciding_reward,
+            feedback=verdict.feedback or self.feedback,
+            extra=verdict.extra,
+        )
 
     @property
     def is_draft(self) -> bool:
@@ -155,22 +211,29 @@ class Group:
     def to_records(self) -> list[dict[str, Any]]:
         return [
             {
+                **completion.extra,
                 **self.problem.to_record(),
                 "sample": index,
                 "text": completion.text,
                 "finished": completion.finished,
-                "length": len(completion.tokens),
+                "length": completion.length,
                 "status": completion.status,
                 "correct": completion.correct,
                 "reward": completion.reward,
                 **{f"reward/{name}": value for name, value in completion.reward_parts.items()},
+                "feedback": completion.feedback,
+                **({} if completion.opening is None else _episode_record(completion)),
             }
             for index, completion in enumerate(self.completions)
         ]
 
     def _repr_html_(self) -> str:
         problem = [("Problem", self.problem.question), ("Answer", self.problem.answer)]
-        return html_panels([problem, *([(f"{c.status}, reward {c.reward:g}", c.text)] for c in self.completions)])
+        return html_panels([problem, *([(f"{c.status}, reward {c.reward:g}", c.transcript)] for c in self.completions)])
+
+
+def _episode_record(completion: Completion) -> dict[str, Any]:
+    return {"opening": completion.opening, "messages": list(completion.messages)}
 
 
 def html_panels(rows: Sequence[Sequence[tuple[str, str]]]) -> str:

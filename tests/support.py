@@ -14,13 +14,17 @@ import pytest
 import torch
 import yaml
 
+from melrl.engine.actor import PolicyActor
 from melrl.engine.settings import Optimization
+from melrl.engine.tasks import Task
 from melrl.engine.update import Update
+from melrl.environments import Environment
 from melrl.policy.kinds import load_policy
 from melrl.policy.policy import PolicySettings
 from melrl.policy.settings import Compute, Lora
 from melrl.prompt_format import PromptFormat
-from melrl.records import Completion, Group, Problem, Status
+from melrl.records import Completion, Group, Problem, Status, Verdict
+from melrl.rewards.base import NoReward
 from melrl.sampling.base import Request, Sampling
 from melrl.sampling.builtin import LocalSampler
 from melrl.training.checkpoints import find_checkpoint, policy_state, read_checkpoint, shards
@@ -31,6 +35,7 @@ TOY_REPLAY = "{experience}" + "b." * 24 + "{prompt}"  # after an analysis alone,
 SELF_TAUGHT = {"class_path": "SDPO", "init_args": {"prompt": "{solution}.{prompt}", "top_k": 4}}
 # Overrides for the `fit` fixture. The first costs about half of a toy run, and the second a quarter.
 SHORT = {"model__objective": "GRPO", "data__evaluation__samples": 0}
+EPISODES = {"data__environment": "tests.support.ToyGame", "data__max_turns": 3, "data__reward": None}
 ONE_STEP = {"model__objective": "GRPO", "data__validation": [], "trainer__max_steps": 1}
 
 
@@ -62,6 +67,16 @@ def sample(policy, texts=("1+1?", "What is 12 + 30?", "x"), count=3, tokens=12, 
     prompts = [policy.prompter.encode(text) for text in texts]
     requests = [Request(prompt, (i, j)) for i, prompt in enumerate(prompts) for j in range(count)]
     return LocalSampler(policy).sample(requests, Sampling(tokens, temperature, stop))
+
+
+def actor_for(policy, sampler=None, *, reward=None, prompt=PromptFormat(), group_size=4, tokens=12, seed=0, **task):
+    """An actor whose problems all have this task: an `environment`, `tools` and `max_turns`."""
+    limits = {name: task.pop(name) for name in ("step_timeout", "step_concurrency") if name in task}
+    task = Task.of(reward or NoReward(), prompt, **task)
+    sampler = sampler or LocalSampler(policy)
+    return PolicyActor(
+        policy, sampler, task.reward, "", (seed,), 1, group_size, tokens, 1.0, tasks={"": task}, **limits
+    )
 
 
 def literal_logprobs(model, prompt, target, temperature=1.0):
@@ -110,15 +125,28 @@ def random_groups(rewards, seed=0, longest=9):
     return [group(index, values) for index, values in enumerate(rewards)]
 
 
+def as_released(run):
+    """Overrides that read a stored toy run's problems as its release did, which cleaned them up under any reward."""
+    data = run.config["data"]
+    return {"data.train.clean_up": True, "data.validation": [each | {"clean_up": True} for each in data["validation"]]}
+
+
 def toy_reward(problem, text):
     """A random model over a few characters does this about a quarter of the time."""
     return text.count("a") > text.count("b")
 
 
+class ToyGame(Environment):
+    """Won by a reply with two a's. What it says depends on the reply, so that episodes differ in length."""
+
+    def step(self, reply):
+        return Verdict(Status.RIGHT, 1.0, feedback="a.") if reply.count("a") > 1 else "b " * (1 + len(reply) % 3)
+
+
 def toy_config(folder, model, **overrides):
     """A MEL run of well under a second a step. Five problems make epochs end in mid-step."""
     problems = folder / "problems.jsonl"
-    problems.write_text("".join(f'{{"question": "{"ab" * n} ", "answer": "a"}}\n' for n in range(1, 9)))
+    problems.write_text("".join(f'{{"question": "{"ab" * n}", "answer": "a"}}\n' for n in range(1, 9)))
     analyst = {"prompt": "{question}.{wrong}.{right}", "max_tokens": 16}
     config = {
         "model": {

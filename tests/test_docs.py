@@ -82,6 +82,8 @@ def test_the_lightning_pages_example_runs(shell):
         ("anchored.py", "extending.md"),
         ("letters.py", "guides/write-a-reward.md"),
         ("sorting.py", "guides/write-a-reward.md"),
+        ("reach.py", "guides/train-on-episodes.md"),
+        ("from_trl.py", "guides/coming-from-trl.md"),
         ("my_module.py", "lightning.md"),
     ],
 )
@@ -178,7 +180,9 @@ def test_the_studys_problems_never_change_and_its_splits_share_none(tmp_path):
     assert not find_overlap(train, test)
 
 
-@pytest.mark.parametrize("package", ["", ".objectives", ".problems", ".report", ".rewards", ".testing"])
+@pytest.mark.parametrize(
+    "package", ["", ".environments", ".objectives", ".problems", ".report", ".rewards", ".testing"]
+)
 def test_every_public_name_exists_and_is_listed(package):
     module, listed = import_module(f"melrl{package}"), set(re.findall(r"`(\w+)[`(]", (DOCS / "api.md").read_text()))
     assert all(hasattr(module, name) for name in module.__all__)

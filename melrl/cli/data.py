@@ -54,7 +54,7 @@ def run(arguments: list[str]) -> None:
     if jsonl:
         if problems.dropped:
             print(problems.summary(), file=sys.stderr)
-        for problem in problems.as_written():
+        for problem in problems if problems.source.exact else problems.as_written():
             print(json.dumps(_record(problem)))
     elif dropped:
         for row, reason in sorted((row, each.reason) for each in problems.dropped for row in each.rows):
@@ -100,7 +100,7 @@ def _description(problems: ProblemSet) -> str:
     for problem in problems[:3]:
         question = problem.question if len(problem.question) <= 600 else f"{problem.question[:600]} [...]"
         lines += ["", f"Q: {textwrap.indent(question, '   ').removeprefix('   ')}"]
-        if problem.verbatim and len(problem.verbatim.messages) > 1:
-            lines += [f"   (among the messages of: {', '.join(each['role'] for each in problem.verbatim.messages)})"]
+        if len(problem.messages) > 1:
+            lines += [f"   (among the messages of: {', '.join(each['role'] for each in problem.messages)})"]
         lines += [f"A: {problem.answer}"] if problem.answer else []
     return "\n".join(lines)

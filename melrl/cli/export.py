@@ -14,7 +14,7 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--base", help="where the base model is now, if it has moved")
     options = parser.parse_args(arguments)
 
-    from melrl.workflows.handover import export
+    from melrl.training.handover import export
 
     distance = export(options.run, options.out, merge=options.merge, step=options.step, base=options.base)
     print(f"Wrote {options.out}")

@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from melrl.config.packaged import find_config
 from melrl.config.reading import InvalidYaml, read_yaml
 from melrl.credentials import note_secrets
 from melrl.errors import MelrlError, require
+from melrl.runs.fingerprints import IN_PYTHON, NAMELESS
 from melrl.text import read_text
 from melrl.training.data import RolloutDataModule
 from melrl.training.module import PolicyModule
@@ -41,6 +43,7 @@ class Arguments:
         self.overrides: list[Config | Flag] = []
         self.files: list[Path] = []
         self.print_config: list[str] = []
+        self._given_in_python: dict[str, Path] = {}  # the settings of a run's config that nothing has replaced yet
         self._class_paths = {section: kind.__name__ for section, kind in SECTIONS.items()}
         for flag, text in _flags(words):
             if flag == "--print_config":
@@ -52,6 +55,12 @@ class Arguments:
                 self._add_config(flag, {section: read_yaml(text, flag) if "{" in text else text})
             else:
                 self._add_flag(flag, text)
+        for key, path in self._given_in_python.items():
+            raise MelrlError(
+                f"{key} was given in Python, so {path} cannot name it. Run that script again, with "
+                f'trainer.fit(model, data, ckpt_path="last") and the same default_root_dir. Or give --{key} here, as a '
+                "file's path or as my_file.my_name."
+            )
 
     def classes(self) -> dict[str, type]:
         """The last class that each section names, which decides what settings it has."""
@@ -59,6 +68,7 @@ class Arguments:
 
     def _add_flag(self, flag: str, text: str | None) -> None:
         note_secrets({flag: text})
+        self._given_in_python.pop(flag.removeprefix("--"), None)
         if text and re.match(r"\s*[\[{]|\S*$", text):
             with suppress(InvalidYaml):  # it may be meant as text. If not, the parser says so
                 read_yaml(text, flag)
@@ -82,7 +92,22 @@ class Arguments:
             lifted = given.pop("init_args", None) or {}
             require(isinstance(lifted, dict), f"{origin}: {section}.init_args must hold settings.")
             settings[section] = given | lifted
+            for name, value in (given | lifted).items():
+                self._given_in_python.pop(key := f"{section}.{name}", None)
+                if _is_out_of_reach(value):
+                    self._given_in_python[key] = Path(origin)
+                    del settings[section][name]
         self.overrides.append(Config(origin, settings))
+
+
+def _is_out_of_reach(value: Any) -> bool:
+    """Whether a setting names something that only another program had: rows, a lambda, or a name in its script."""
+    if isinstance(value, dict | list):
+        return any(map(_is_out_of_reach, value.values() if isinstance(value, dict) else value))
+    path = re.fullmatch(r"(\w+)\.([\w.<>]+)", value) if isinstance(value, str) else None
+    if path and path[1] == "__main__" and not hasattr(sys.modules["__main__"], path[2]):
+        return True
+    return value == IN_PYTHON or bool(path and NAMELESS.search(path[2]))
 
 
 def _flags(words: Sequence[str]) -> Iterator[tuple[str, str | None]]:

@@ -136,7 +136,7 @@ class CommandLine(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         given = parser.get_defaults()  # a subclass may have a default of its own, or no such argument
         defaults = [Flag(f"--{key}", spec) for key, spec in _DEFAULT_CLASSES.items() if given.get(key, ...) is None]
-        self._apply_overrides.overrides = [*defaults, *self._arguments.overrides]
+        self._apply_overrides.defaults, self._apply_overrides.overrides = defaults, self._arguments.overrides
         self.config = config = parser.parse_args(["--config=all", *self._arguments.print_config])
         require(0 <= config.seed_everything < 2**32, "seed_everything must be from 0 to 4294967295.")
         require(config.get("model.objective", ...) is not None, "model.objective cannot be null.")

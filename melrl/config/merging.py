@@ -15,6 +15,9 @@ from melrl.config.arguments import Config, Flag
 from melrl.config.parser import SettingError
 from melrl.config.reading import read_yaml
 from melrl.errors import MelrlError, require
+from melrl.report.scores import flatten
+from melrl.rewards.trl import is_trls
+from melrl.rewards.weighted import by_name
 from melrl.training.describe import describe
 
 OBJECTIVE, REWARD, TRAIN, VALIDATION = "model.objective", "data.reward", "data.train", "data.validation"
@@ -23,15 +26,32 @@ OBJECTIVE, REWARD, TRAIN, VALIDATION = "model.objective", "data.reward", "data.t
 class ApplyOverrides(ActionConfigFile):
     """Applies all the configs and flags. Inside an action, the parser lets required settings come later."""
 
+    defaults: Sequence[Flag] = ()
     overrides: Sequence[Config | Flag] = ()
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
-        for override in self.overrides:
+        for override in (*self.defaults, *self.overrides):
             try:
                 _apply(parser, namespace, override)
             except (TypeError, ValueError) as error:
                 cause = error.__cause__ if isinstance(error.__cause__, SettingError) else error
                 raise MelrlError(f"{override.origin}: {cause}") from error
+        # The default reward is named only so that flags can reach it. Where an environment grades, there is none.
+        if _has_environment(namespace) and not any(map(_sets_reward, self.overrides)):
+            namespace[REWARD] = None
+
+
+def _has_environment(namespace: Namespace) -> bool:
+    train, data = namespace.get(TRAIN), namespace["data"]
+    sources = [*(train if isinstance(train, list) else [train]), *(namespace.get(VALIDATION) or ())]
+    settings = (each.get("init_args", each) for each in (data, *sources) if isinstance(each, Namespace | dict))
+    return REWARD in namespace and any(each.get("environment") for each in settings)
+
+
+def _sets_reward(override: Config | Flag) -> bool:
+    if isinstance(override, Flag):
+        return override.origin.startswith(f"--{REWARD}")
+    return any(key.startswith(REWARD) for key in flatten(override.settings))
 
 
 def _apply(parser: ArgumentParser, namespace: Namespace, override: Config | Flag) -> None:
@@ -127,7 +147,10 @@ def _expand_shorthand(parser: ArgumentParser, namespace: Namespace, key: str) ->
 
 def _as_reward_class(reward: Any) -> Any:
     if callable(reward):
-        return Namespace(class_path="melrl.FunctionReward", init_args=Namespace(function=reward))
+        kind = "melrl.TRLReward" if is_trls(reward) else "melrl.FunctionReward"
+        return Namespace(class_path=kind, init_args=Namespace(function=reward))
+    if isinstance(reward, list):
+        reward = Namespace(class_path="melrl.WeightedReward", init_args=Namespace(rewards=by_name(reward)))
     if isinstance(reward, Namespace) and reward.get("class_path") == "melrl.WeightedReward":
         parts = reward.get("init_args.rewards") or {}
         parts.update({name: _as_reward_class(part) for name, part in parts.items()})

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from melrl.config.other_trainers import OUR_NAMES
 from melrl.config.values import as_typed_text
 from melrl.credentials import hide
 from melrl.errors import MelrlError
@@ -62,5 +63,7 @@ class Parser(LightningArgumentParser):
                 close = [name for name in known if name.endswith(f".{key}")]
                 close = close or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
                 advice = f"Did you mean {close[0]}?" if close else "See --help."
+                if ours := OUR_NAMES.get(key.rpartition(".")[2]):
+                    advice = f"In melrl, that is {ours}."
                 return f"there is no setting {key}. {advice}"
         return None

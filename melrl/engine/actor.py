@@ -1,34 +1,41 @@
 """The `Actor` that objectives get in training: each call is seeded, shared out over the ranks, and gathered."""
 
+import logging
+import math
 import random
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from melrl import limits
+from melrl.engine.demonstrations import demonstration
+from melrl.engine.episodes import Episode, Opening, Stage
 from melrl.engine.monitor import Monitor
 from melrl.engine.tasks import Task
-from melrl.errors import naming_failures, require
+from melrl.environments.base import STEP_CONCURRENCY, STEP_TIMEOUT
+from melrl.environments.calls import Caller
+from melrl.errors import MelrlError, naming_failures, require
 from melrl.objectives.base import Prompt
 from melrl.policy.backend import PADDING, Continuation
 from melrl.policy.memory import naming_the_budget
-from melrl.policy.policy import Policy, require_fit
+from melrl.policy.policy import Policy
 from melrl.ranks import Ranks
 from melrl.records import Completion, Group, Problem, Tokens, Verdict
 from melrl.rewards import Reward
 from melrl.rewards.base import checked_grades
-from melrl.sampling.base import Request, Sampler, Sampling
-from melrl.sampling.thinking import mark_open_thinking
+from melrl.sampling.base import Sampler, Sampling
+from melrl.sampling.thinking import OpenThinking
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+logger = logging.getLogger("melrl")
 
 
 @dataclass
@@ -47,12 +54,16 @@ class PolicyActor:
     spare_problems: Iterator[Problem] = field(default_factory=lambda: iter(()))
     ranks: Ranks = field(default_factory=Ranks)
     monitor: Monitor = field(default_factory=Monitor)
-    tasks: Mapping[str, Task] = field(default_factory=dict)  # by source. Any other gets `reward` and `instruction`
+    tasks: Mapping[str, Task] = field(default_factory=dict)  # by source, and under "" for any other problem
+    step_timeout: float = STEP_TIMEOUT
+    step_concurrency: int = STEP_CONCURRENCY
+    wake: Callable[[], None] = lambda: None  # gets the sampler ready, if it is not
 
     def __post_init__(self) -> None:
         self.random = random.Random(str([*map(int, self.seed), self.step]))
         self.generated_tokens = 0
         self._calls = 0
+        self._messages: dict[Tokens, str] = {}  # of the prompts for episodes that `encode` has given out
 
     def complete(
         self, prompts: Sequence[Prompt], *, max_new_tokens: int | None = None, stop: Sequence[str] = ()
@@ -87,17 +98,23 @@ class PolicyActor:
         groups = map(Group, problems, self._generate([*map(self.prompt, problems)], count, sampling, problems, seeds))
         return {name: list(islice(groups, len(members))) for name, members in sets.items()}
 
+    def demonstrate(self, problem: Problem, reply: str | Sequence[Mapping[str, Any]]) -> Completion:
+        return demonstration(self._task(problem), self.policy.prompter, problem, reply)
+
     def draw(self, count: int) -> list[Problem]:
         return list(islice(self.spare_problems, count))
 
     def prompt(self, problem: Problem) -> str:
         return self._task(problem).message(problem)
 
-    def encode(self, prompt: str, problem: Problem | None = None) -> Tokens:
+    def encode(self, prompt: str | Sequence[Mapping[str, Any]], problem: Problem | None = None) -> Tokens:
         problem = problem or getattr(prompt, "problem", None)
         if problem is None:
             return self.policy.prompter.encode(prompt)
-        return self._task(problem).encode(self.policy.prompter, problem, prompt)
+        tokens = self._task(problem).encode(self.policy.prompter, problem, prompt)
+        if isinstance(prompt, str) and self._task(problem).environment:  # whose `reset` may replace the question
+            self._messages[tokens] = prompt
+        return tokens
 
     def tokenize(self, text: str) -> Tokens:
         return self.policy.prompter.tokenize(text)
@@ -122,12 +139,14 @@ class PolicyActor:
         batches = self.policy.micro_batches(list(dict.fromkeys(items)))
         scored = self.ranks.each(work, batches, self.monitor.tick, self.policy.sharded)
         by_item = {item: values for batch in scored for item, values in batch.items()}
-        return [by_item[item] for item in items]
+        masks = (torch.tensor(completion.mask, dtype=torch.bool) for completion in completions)
+        return [by_item[item].where(mask, 0.0) for item, mask in zip(items, masks, strict=True)]
 
     def logprob_gap(self, completions: Sequence[Completion]) -> float:
         """The mean distance of a token's log-prob under the sampler from that under the policy."""
         sampled = torch.tensor([value for completion in completions for value in completion.logprobs])
-        return (torch.cat(self.logprobs(completions)) - sampled).abs().mean().item()
+        written = torch.tensor([flag for completion in completions for flag in completion.mask])
+        return (torch.cat(self.logprobs(completions)) - sampled)[written].abs().mean().item()
 
     def states_answer(self, text: str, answer: str, problem: Problem | None = None) -> bool:
         # One rank decides: a time-out on some ranks only would give them different plans.
@@ -139,10 +158,13 @@ class PolicyActor:
         return self.monitor.phase(name)
 
     def _task(self, problem: Problem | None) -> Task:
-        return self.tasks.get(problem.source if problem else "") or Task(self.reward, self.instruction)
+        source = problem.source if problem else ""
+        return self.tasks.get(source) or self.tasks.get("") or Task(self.reward, self.instruction)
 
     def _tokens(self, prompt: Prompt, problem: Problem | None = None) -> Tokens:
-        return self.encode(prompt, problem) if isinstance(prompt, str) else tuple(prompt)
+        if isinstance(prompt, str) or any(isinstance(each, Mapping) for each in prompt[:1]):
+            return self.encode(cast(Any, prompt), problem)
+        return cast(Tokens, tuple(prompt))
 
     def _generate(
         self,
@@ -152,43 +174,84 @@ class PolicyActor:
         problems: Sequence[Problem] | None,
         seeds: Sequence[tuple[int, ...]] = (),
     ) -> list[tuple[Completion, ...]]:
-        """Sample `count` completions of each prompt, and grade them if there are `problems`. Every rank gets all.
+        """Play `count` episodes from each prompt, and grade them. With no `problems`, each is one ungraded reply.
 
-        Training, validation and objectives all generate through here, so this is the place for a new kind of rollout.
+        Training, validation and objectives all generate through here, and every rank gets all the episodes.
         """
+        self.wake()
         self._calls += 1
         seeds = seeds or [(*self.seed, self.step, self._calls, index) for index in range(len(prompts))]
 
-        def sample(stops: tuple[str, ...], requests: list[Request]) -> list[Completion]:
-            return self.sampler.sample(requests, replace(sampling, stop=sampling.stop + stops), self.monitor.tick)
-
         def work(indices: Sequence[int]) -> list[tuple[Completion, ...]]:
-            problem_of = {i: problems[i] if problems else getattr(prompts[i], "problem", None) for i in indices}
-            encoded = {i: self._tokens(prompts[i], problem_of[i]) for i in indices}
-            if encoded:
-                require_fit(max(encoded.values(), key=len), sampling.max_new_tokens, self.sampler.context_length)
-            requests = [Request(encoded[i], (*seeds[i], sample)) for i in indices for sample in range(count)]
-            stops = [self._task(problem_of[i]).stops(self.policy.prompter) for i in indices for _ in range(count)]
-            completions = _by_key(stops, requests, sample)
-            completions = mark_open_thinking(self.policy.prompter, completions)
-            if problems is not None and completions:
-                completions = self._grade([problems[i] for i in indices for _ in range(count)], completions)
-            return [tuple(completions[start : start + count]) for start in range(0, len(completions), count)]
+            if not indices:
+                return []
+            prompter, caller = self.policy.prompter, Caller(self.step_timeout, self.step_concurrency)
+            stage = Stage(
+                prompter, OpenThinking(prompter), caller, sampling.max_new_tokens, self.sampler.context_length
+            )
+            openings = {
+                index: self._opening(prompts[index], problems[index] if problems else None) for index in indices
+            }
+            episodes = [Episode(stage, openings[i], (*seeds[i], sample)) for i in indices for sample in range(count)]
+            played = self._play(episodes, sampling, caller)
+            if problems is not None:
+                played = self._grade([problems[i] for i in indices for _ in range(count)], played, count)
+            return [tuple(played[start : start + count]) for start in range(0, len(played), count)]
 
         groups = self.ranks.map(work, range(len(prompts)))
-        self.generated_tokens += sum(len(completion.tokens) for group in groups for completion in group)
+        self.generated_tokens += sum(completion.length for group in groups for completion in group)
         return groups
 
-    def _grade(self, problems: list[Problem], completions: list[Completion]) -> list[Completion]:
-        rewards = [self._task(problem).reward for problem in problems]
+    def _opening(self, prompt: Prompt, attempted: Problem | None) -> Opening:
+        problem = attempted or getattr(prompt, "problem", None)
+        task, tokens = self._task(problem), self._tokens(prompt, problem)
+        if attempted is None:
+            task = replace(task, environment=None, tools=())
+        return Opening(task, problem, prompt if isinstance(prompt, str) else self._messages.get(tokens), tokens)
+
+    def _play(self, episodes: list[Episode], sampling: Sampling, caller: Caller) -> list[Completion]:
+        def tick(done: float) -> None:
+            self.monitor.tick(done)
+            caller.check_time()
+
+        def play(stops: tuple[str, ...], alike: list[Episode]) -> list[Completion]:
+            return self.sampler.play([each.play for each in alike], replace(sampling, stop=sampling.stop + stops), tick)
+
+        def close() -> None:
+            caller.call_all(call for episode in episodes for call in episode.closing())
+
+        try:
+            played = _by_key([each.opening.task.stops(self.policy.prompter) for each in episodes], episodes, play)
+        except BaseException:
+            try:
+                close()
+            except MelrlError as error:  # the first failure is the cause
+                logger.warning("%s", error)
+            raise
+        close()
+        return played
+
+    def _grade(self, problems: list[Problem], completions: list[Completion], count: int) -> list[Completion]:
+        """Grade those that no environment has. Each `count` in a row are one group."""
+        ungraded = [row for row, each in enumerate(completions) if each.status is None]
+        rewards = [self._task(problems[row]).reward for row in ungraded]
         by_identity = {id(reward): reward for reward in rewards}  # a user's dataclass has no hash
 
         def grade(key: int, rows: list[int]) -> list[Verdict]:
             return checked_grades(by_identity[key], [problems[row] for row in rows], [completions[row] for row in rows])
 
         with self.monitor.phase("grading"):
-            verdicts = _by_key([*map(id, rewards)], range(len(problems)), grade)
-        return [completion.graded(verdict) for completion, verdict in zip(completions, verdicts, strict=True)]
+            verdicts = _by_key([*map(id, rewards)], ungraded, grade)
+        worst: dict[int, float] = {}  # of the environment's grades, by group
+        for row in set(range(len(completions))).difference(ungraded):
+            worst[row // count] = min(worst.get(row // count, math.inf), completions[row].reward)
+        graded = list(completions)
+        for row, verdict in zip(ungraded, verdicts, strict=True):
+            require(verdict.applies, f"No reward applies to problem {problems[row].id}: each gave it a score of None.")
+            if not completions[row].finished:  # or it would pay to run into the cap, and so dodge a penalty
+                verdict = replace(verdict, reward=min(verdict.reward, worst.get(row // count, math.inf)))
+            graded[row] = completions[row].graded(verdict)
+        return graded
 
 
 def _by_key(

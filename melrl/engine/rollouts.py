@@ -21,7 +21,7 @@ UNATTEMPTED = Completion("", finished=False, status=Status.NO_ANSWER)
 
 @dataclass(frozen=True)
 class RolloutSettings:
-    """How problems are posed, sampled and graded. A source with no task gets `reward` and `instruction`."""
+    """How problems are posed, sampled and graded. `tasks` are by source, and under "" for any other problem."""
 
     tasks: Mapping[str, Task]
     reward: Reward
@@ -29,6 +29,8 @@ class RolloutSettings:
     group_size: int
     max_new_tokens: int
     temperature: float
+    step_timeout: float
+    step_concurrency: int
 
 
 class Attempts(NamedTuple):
@@ -55,22 +57,25 @@ class RolloutEngine:
         self.monitor, self.ranks, self.seed = Monitor(), Ranks(), 0
         self.policy: Policy | None = None
         self._version: list[list[int]] | None = None  # each rank's checksum of the weights that the sampler has
-        self._checked = False
+        self._checked = self._awake = False
 
     def start(self, policy: Policy, context: SamplerContext) -> None:
         self.policy, self._version, self._checked = policy, None, False
         with self.monitor.phase("starting the sampler"):
             self.sampler.start(policy, context)
+            self._awake = True
             if self.sampler.remote and not policy.trains_all_weights:
                 self._sync()  # so that a server's refusal shows at once. All weights are too slow to send twice
         self.monitor.take_times()  # they belong to no step
 
     def roll_out(
-        self, problems: Sequence[Problem], spare: Iterator[Problem], settings: RolloutSettings, step: int
+        self, problems: Sequence[Problem], spare: Iterator[Problem], settings: RolloutSettings, step: int, sample: bool
     ) -> tuple[list[Group], PolicyActor]:
         """A training step's graded groups, and the actor with which its objective can sample more, or draw `spare`."""
-        actor = self._synced_actor(settings, Stream.TRAINING, step)
+        actor = self._actor(settings, Stream.TRAINING, step)
         actor.spare_problems = spare
+        if not sample:
+            return [Group(problem, ()) for problem in problems], actor
         with self.monitor.phase("rollout"):
             return actor.attempt(problems), actor
 
@@ -80,7 +85,7 @@ class RolloutEngine:
         """Attempt all benchmarks together, so that the device waits only once for the longest row."""
         samples = evaluation.samples
         with self.monitor.phase("validation"):
-            actor = self._synced_actor(settings, Stream.VALIDATION, step)
+            actor = self._actor(settings, Stream.VALIDATION, step)
             fitting = {name: [p for p in each if actor.fits(actor.prompt(p))] for name, each in benchmarks.items()}
             greedy, sampled = replace(actor, temperature=0.0).attempt_sets(fitting, 1), {}
             if samples:
@@ -93,7 +98,9 @@ class RolloutEngine:
     def pause(self) -> None:
         """Leave the device to the update. With the waking that follows, this counts as `time/sync`."""
         with self.monitor.phase("sync"):
-            self.sampler.pause()
+            if self._awake:
+                self.sampler.pause()
+            self._awake = False
 
     def stop(self) -> None:
         if self.policy is not None:
@@ -103,29 +110,38 @@ class RolloutEngine:
     def _sync(self) -> None:
         """Bring the sampler to the policy's weights. A checksum also notices a change that a callback made."""
         assert self.policy is not None
-        self.policy.refresh()
         has_a_copy = self.sampler.remote or self.policy.sharded
         version = self.ranks.gather(self.policy.checksum) if has_a_copy else None
         self.sampler.sync(changed=version is None or version != self._version)
-        self._version = version
+        self._version, self._awake = version, True
 
-    def _synced_actor(self, settings: RolloutSettings, stream: Stream, step: int) -> PolicyActor:
-        """Sync the sampler, and give an actor that uses it. The first one also tries out the plain path."""
+    def _actor(self, settings: RolloutSettings, stream: Stream, step: int) -> PolicyActor:
+        """An actor that syncs the sampler before it first samples. The first to do so tries out the plain path."""
         assert self.policy is not None
+        policy, synced = self.policy, False
+
+        def wake() -> None:
+            nonlocal synced
+            if synced:
+                return
+            synced = True
+            with self.monitor.phase("sync"):
+                self._sync()
+                if not self._checked and policy.path == "plain" and not self.sampler.remote:
+                    self._checked = True
+                    check_before_sampling(actor)
+
+        policy.refresh()  # a callback may have changed the weights
         actor = PolicyActor(
-            policy=self.policy,
+            policy=policy,
             sampler=self.sampler,
             seed=(self.seed, stream),
             step=step,
             ranks=self.ranks,
             monitor=self.monitor,
+            wake=wake,
             **vars(settings),
         )
-        with self.monitor.phase("sync"):
-            self._sync()
-            if not self._checked and self.policy.path == "plain" and not self.sampler.remote:
-                self._checked = True
-                check_before_sampling(actor)
         return actor
 
 

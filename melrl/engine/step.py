@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from melrl.objectives import Plan
-from melrl.records import Group, Status
+from melrl.records import Completion, Group, Status
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ def step_result(
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """Means over the rollouts. That of a reward's part is over those that have it, which in a mixture are not all."""
     completions = [completion for group in groups for completion in group.completions]
-    lengths = [len(completion.tokens) for completion in completions]
+    if not completions:
+        return {}
+    lengths = [completion.length for completion in completions]
     parts = [completion.reward_parts for completion in completions]
     names = dict.fromkeys(name for each in parts for name in each)
     return {
@@ -56,4 +58,12 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
         "entropy": fmean([completion.entropy for completion in completions], lengths),
         "mixed_groups": fmean(group.mixed for group in groups),
         **{str(status): fmean(completion.status is status for completion in completions) for status in Status},
+        **_episode_metrics(completions),
     }
+
+
+def _episode_metrics(completions: Sequence[Completion]) -> dict[str, float]:
+    turns = [each.turns for each in completions if each.opening is not None]
+    tools = [(each.tool_calls, each.tool_errors) for each in completions if each.tool_calls is not None]
+    values = {"turns": turns, "tool_calls": [calls for calls, _ in tools], "tool_errors": [bad for _, bad in tools]}
+    return {name: fmean(each) for name, each in values.items() if each}

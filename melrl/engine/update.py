@@ -79,7 +79,9 @@ class Update:
         `apply(last)` steps the optimiser and clears the gradients. Its last call may find no gradient.
         """
         sampled_gap = None
-        if self.actor and self.actor.sampler.remote:  # so that a step which learns from no rollout is checked too
+        if (
+            self.actor and self.actor.sampler.remote and self.rollouts
+        ):  # so that a step which learns from no rollout is checked too
             self._check_gap(sampled_gap := self.actor.logprob_gap(self.rollouts[:2]))
         minibatches = self._minibatches(terms, group_count, settings.minibatches)
         self._score_before_any_update(terms, minibatches)
@@ -144,7 +146,7 @@ class Update:
 
     def _check_gap(self, gap: float) -> None:
         """The objective may learn from older samples, so after a large gap this step's own decide."""
-        if self.actor and gap > self.actor.sampler.largest_gap:
+        if self.actor and self.rollouts and gap > self.actor.sampler.largest_gap:
             check_rollouts(self.actor, self.rollouts)
 
     def _token_means(self) -> dict[str, float]:

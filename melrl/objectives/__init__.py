@@ -19,6 +19,7 @@ from melrl.objectives.reinforce_plus_plus import ReinforcePlusPlus
 from melrl.objectives.rft import RFT
 from melrl.objectives.rloo import RLOO
 from melrl.objectives.sdpo import SDPO
+from melrl.objectives.sft import SFT
 from melrl.objectives.teacher import Teacher
 from melrl.objectives.terms import LogProbs, Loss, Sample, Term
 
@@ -31,6 +32,7 @@ __all__ = [
     "RFT",
     "RLOO",
     "SDPO",
+    "SFT",
     "Actor",
     "Analyst",
     "ClippedLoss",

@@ -15,8 +15,8 @@ from melrl.objectives.teacher import Teacher
 from melrl.objectives.terms import Term
 from melrl.records import Completion, Group, Problem, Tokens
 
-# A string is a user's message, which gets the chat template. Tokens are read as they are.
-Prompt = str | Tokens
+# A string is a user's message, and a list of messages a chat, which get the template. Tokens are read as they are.
+Prompt = str | Tokens | Sequence[Mapping[str, Any]]
 
 
 class Actor(Protocol):
@@ -34,7 +34,13 @@ class Actor(Protocol):
     def attempt(
         self, problems: Sequence[Problem], *, prompts: Sequence[Prompt] | None = None, count: int | None = None
     ) -> list[Group]:
-        """`count` graded attempts (by default the group size) at each problem, optionally under other prompts."""
+        """`count` graded episodes (by default the group size) at each problem, optionally under other prompts."""
+
+    def demonstrate(self, problem: Problem, reply: str | Sequence[Mapping[str, Any]]) -> Completion:
+        """A given reply as if the model had written it, end token included, for `Sample.of`.
+
+        It may be messages: those after the problem's prompt, or a whole chat. Only the assistant's are unmasked.
+        """
 
     def draw(self, count: int) -> list[Problem]:
         """More training problems, from a stream that leaves later steps' problems as they are."""
@@ -42,8 +48,8 @@ class Actor(Protocol):
     def prompt(self, problem: Problem) -> str:
         """The problem's usual message: its question and the answer instruction."""
 
-    def encode(self, prompt: str, problem: Problem | None = None) -> Tokens:
-        """A user's message in the model's prompt format, up to where the reply starts.
+    def encode(self, prompt: str | Sequence[Mapping[str, Any]], problem: Problem | None = None) -> Tokens:
+        """A user's message, or a list of messages, in the model's prompt format, up to where the reply starts.
 
         Give the `problem` that it poses, so that it gets that one's format and its other turns.
         """
@@ -57,7 +63,7 @@ class Actor(Protocol):
         """Whether the prompt and that many new tokens (by default the length cap) fit the model's context."""
 
     def logprobs(self, completions: Sequence[Completion], *, reference: bool = False) -> list[Tensor]:
-        """Each completion's token log-probs under the policy, or under the reference, without gradients."""
+        """Each completion's token log-probs under the policy or the reference, with no gradient. Masked ones are 0."""
 
     def states_answer(self, text: str, answer: str, problem: Problem | None = None) -> bool:
         """Whether the text states the answer in any spelling that the reward, or that `problem`'s own, knows."""
@@ -90,6 +96,10 @@ class Objective(ABC):
     """Says what to learn from. It sees the whole batch, on every rank, and keeps any state in `state_dict`."""
 
     min_group_size: ClassVar[int] = 1  # 2 for one that compares a problem's attempts
+    needs_rollouts: ClassVar[bool] = True  # if not, a step samples nothing, and its groups have no completions
+
+    def check(self, problems: Sequence[Problem]) -> None:  # noqa: B027
+        """Refuse a training set that it cannot learn from, before the model is loaded."""
 
     def select(self, groups: Sequence[Group], actor: Actor) -> Sequence[Group]:
         """Choose the step's groups. The default keeps them all."""
@@ -141,8 +151,15 @@ def make_plan(objective: Objective, groups: Sequence[Group], actor: Actor) -> tu
             len(term.samples) == len(groups),
             f"{name} made a Term with {len(term.samples)} lists of samples for {len(groups)} groups. Give each one.",
         )
+    samples = [sample for term in plan.terms for group in term.samples for sample in group]
+    episodes = {each.tokens for group in groups for each in group.completions if not all(each.mask)}
+    require(
+        not (episodes and any(sample.mask is None and sample.target in episodes for sample in samples)),
+        f"{name} made a Sample of an episode with no mask, and would train on the environment's text. Use "
+        "Sample.of, or give mask=completion.mask.",
+    )
     teachers = [term.teacher for term in plan.terms if term.teacher]
-    prompted = any(sample.teacher_prompt for term in plan.terms for group in term.samples for sample in group)
+    prompted = any(sample.teacher_prompt for sample in samples)
     require(bool(teachers) or not prompted, f"{name} gave a Sample a teacher_prompt, and no Term a teacher to read it.")
     sizes = {teacher.top_k for teacher in teachers} - {0}
     require(len(sizes) <= 1, f"{name}'s teachers must share one top_k, and have {sorted(sizes)}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from melrl import limits
 from melrl.errors import require
@@ -11,7 +12,7 @@ from melrl.objectives.dynamic_sampling import refill
 from melrl.objectives.grpo import GRPO
 from melrl.objectives.losses import ClippedLoss
 from melrl.objectives.terms import Sample, Term
-from melrl.records import Group
+from melrl.records import Completion, Group
 
 
 @dataclass
@@ -42,12 +43,14 @@ class DAPO(GRPO):
         return refill(groups, actor, self.max_refills)
 
     def samples(self, group: Group, actor: Actor) -> list[Sample]:
-        rewards = [c.reward - self._penalty(len(c.tokens), actor.max_new_tokens) for c in group.completions]
+        rewards = [c.reward - self._penalty(c, actor.max_new_tokens) for c in group.completions]
         return list(map(Sample.of, group.completions, standardized(rewards)))
 
     def term(self, samples: list[list[Sample]]) -> Term:
         return Term(samples, ClippedLoss(self.clip, self.clip_high), per="token")
 
-    def _penalty(self, length: int, cap: int) -> float:
+    def _penalty(self, completion: Completion, cap: int) -> float:
+        """The cap is each reply's, so an episode pays for its longest."""
+        length = max((len(list(run)) for written, run in groupby(completion.mask) if written), default=0)
         zone = self.overlong_share * cap
         return self.overlong_penalty * max(0.0, 1 - (cap - length) / zone) if zone else 0.0

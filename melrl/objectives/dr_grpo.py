@@ -15,6 +15,6 @@ class DrGRPO(GRPO):
 
     def samples(self, group: Group, actor: Actor) -> list[Sample]:
         return [
-            Sample.of(completion, advantage, weight=len(completion.tokens) / actor.max_new_tokens)
+            Sample.of(completion, advantage, weight=completion.length / actor.max_new_tokens)
             for completion, advantage in zip(group.completions, centered(group.rewards), strict=True)
         ]

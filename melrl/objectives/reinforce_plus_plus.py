@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import torch
 
@@ -10,7 +9,7 @@ from melrl.objectives.advantages import standardized
 from melrl.objectives.base import Actor, Objective, Plan
 from melrl.objectives.losses import ClippedLoss, check_settings
 from melrl.objectives.terms import Sample, Term
-from melrl.records import Group
+from melrl.records import Completion, Group
 
 
 @dataclass
@@ -37,7 +36,14 @@ class ReinforcePlusPlus(Objective):
                 pairs = zip(actor.logprobs(completions), actor.logprobs(completions, reference=True), strict=True)
             kls = [policy - reference for policy, reference in pairs]
             returns = [r - self.kl_weight * kl.flip(0).cumsum(0).flip(0) for r, kl in zip(returns, kls, strict=True)]
-            metrics["train/kl"] = torch.cat(kls).mean().item()
-        advantages = iter(standardized([value for values in returns for value in values.tolist()]))
-        samples = [[Sample.of(c, list(islice(advantages, len(c.tokens)))) for c in g.completions] for g in groups]
+            metrics["train/kl"] = torch.cat(kls)[_masks(completions)].mean().item()
+        advantages = iter(standardized(torch.cat(returns)[_masks(completions)].tolist()) if completions else ())
+        samples = [
+            [Sample.of(c, [next(advantages) if written else 0.0 for written in c.mask]) for c in group.completions]
+            for group in groups
+        ]
         return Plan([Term(samples, ClippedLoss(self.clip, self.clip), per="token")], metrics)
+
+
+def _masks(completions: Sequence[Completion]) -> torch.Tensor:
+    return torch.tensor([written for completion in completions for written in completion.mask], dtype=torch.bool)

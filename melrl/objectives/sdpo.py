@@ -1,9 +1,11 @@
 """Self-Distillation Policy Optimization (Hübotter et al., 2026, arXiv 2601.20802)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
+from melrl.errors import require
 from melrl.objectives.base import Actor, Objective, Plan
 from melrl.objectives.losses import DistillationLoss
 from melrl.objectives.mel.prompts import require_slots
@@ -20,6 +22,12 @@ Now answer it yourself.
 
 {prompt}"""
 
+FEEDBACK = """\
+An earlier attempt at the problem below failed:
+{feedback}
+
+{prompt}"""
+
 
 @dataclass
 class SDPO(Objective):
@@ -33,6 +41,8 @@ class SDPO(Objective):
         ratio_cap: The most that a token's ratio to the sampling policy counts for.
         per: "token" is a mean over the taught tokens. "problem" is TRL's: over all rollouts, of each one's mean.
         prompt: The teacher's message, with `{solution}`, and `{prompt}` for the question and its instruction.
+        feedback: The teacher of a wrong rollout also reads its feedback, and so needs no right one.
+        feedback_prompt: Goes around that message, or the bare question: with `{feedback}` and `{prompt}`.
     """
 
     teacher: str = "average"
@@ -42,11 +52,15 @@ class SDPO(Objective):
     ratio_cap: float = 2.0
     per: Literal["token", "problem"] = "token"
     prompt: str = DEMONSTRATION
+    feedback: bool = False
+    feedback_prompt: str = FEEDBACK
 
     min_group_size = 2
 
     def __post_init__(self) -> None:
         require_slots(self.prompt, "teacher's", "solution", "prompt")
+        require_slots(self.feedback_prompt, "feedback", "feedback", "prompt")
+        require(self.feedback or self.feedback_prompt == FEEDBACK, "SDPO's feedback_prompt needs feedback=true.")
         self._teacher = Teacher(self.teacher, self.top_k, self.rate)
         self._loss = DistillationLoss(self.alpha, self.ratio_cap)
         self._loss.check_teacher(self._teacher)
@@ -60,8 +74,15 @@ class SDPO(Objective):
     def _sample(self, index: int, group: Group, actor: Actor) -> Sample:
         """A rollout, whose teacher reads the first other right one that fits the context. With none, weight 0."""
         own = group.completions[index]
-        for other in (each for at, each in enumerate(group.completions) if each.correct and at != index):
-            message = fill(self.prompt, solution=other.text, prompt=actor.prompt(group.problem))
+        prompt = actor.prompt(group.problem) if own.opening is None else own.opening
+        others = (each for at, each in enumerate(group.completions) if each.correct and at != index)
+        messages: Iterable[str] = (fill(self.prompt, solution=other.transcript, prompt=prompt) for other in others)
+        if self.feedback and not own.correct and (own.feedback or own.turns > 1):
+            feedback = own.feedback if own.turns == 1 else own.transcript  # an episode's is all that it was told
+            messages = (
+                fill(self.feedback_prompt, feedback=feedback, prompt=each) for each in chain(messages, [prompt])
+            )
+        for message in messages:
             context = actor.encode(message, group.problem)
             if actor.fits(context, len(own.tokens)):
                 return Sample.of(own, teacher_prompt=context)

@@ -54,9 +54,10 @@ class Sample:
         *,
         teacher_prompt: Tokens | None = None,
     ) -> "Sample":
-        """The very tokens that were sampled, after the prompt that they were sampled from."""
+        """The very tokens that were sampled, after the prompt that they had. An environment's are masked."""
         prompt, tokens = completion.prompt_tokens, completion.tokens
-        return cls(prompt, tokens, advantage, weight, None, completion.logprobs, teacher_prompt=teacher_prompt)
+        mask = None if all(completion.mask) else completion.mask
+        return cls(prompt, tokens, advantage, weight, mask, completion.logprobs, teacher_prompt=teacher_prompt)
 
     @property
     def length(self) -> int:

@@ -5,6 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from melrl.errors import require
 from melrl.policy import fast, loading, memory, published, sharding
-from melrl.policy.backend import Backend, Continuation, Decoder
+from melrl.policy.backend import Backend, Continuation, Decoder, memory_costs
 from melrl.policy.memory import naming_the_budget
 from melrl.policy.plain import PlainBackend
 from melrl.policy.prompts import Prompter
@@ -112,10 +113,21 @@ class Policy(ABC):
 
     def decoder(self, prompts: Sequence[Tokens], max_new_tokens: int) -> Decoder:
         """A decoder for these rows, within the cache's budget. Equal prompts must be neighbours."""
-        require_fit(max(prompts, key=len), max_new_tokens, self.context_length)
+        return self._generating.decoder(prompts, max_new_tokens, self._cache_bytes)
+
+    def cached_rows(self, length: int) -> int:
+        """How many sequences of this length the cache's budget holds."""
+        token_bytes, logits_bytes = self._memory_costs
+        return self._cache_bytes // (length * token_bytes + logits_bytes)
+
+    @cached_property
+    def _memory_costs(self) -> tuple[int, int]:
+        return memory_costs(self.base if self.gathered is None else self.gathered.model)
+
+    @property
+    def _cache_bytes(self) -> int:
         assert self.settings.compute.kv_cache_gb is not None
-        budget = min(self.settings.compute.kv_cache_gb * 2**30, sys.maxsize)  # it may be infinite
-        return self._generating.decoder(prompts, max_new_tokens, int(budget))
+        return int(min(self.settings.compute.kv_cache_gb * 2**30, sys.maxsize))  # it may be infinite
 
     def stop_generating(self) -> None:
         """Free all that only generation uses."""

@@ -13,6 +13,8 @@ from transformers.utils import CHAT_TEMPLATE_FILE, cached_file, has_file
 
 from melrl.errors import require
 from melrl.policy import loading
+from melrl.policy.prompts import Prompter
+from melrl.prompt_format import PromptFormat
 from melrl.text import read_text
 
 
@@ -84,6 +86,12 @@ def load_tokenizer(name: str, files: Mapping[str, bytes]) -> Any:
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(content)
         return AutoTokenizer.from_pretrained(folder, config=loading.load_config(name), **loading.NO_CODE)
+
+
+def load_prompter(name: str, adapter: str | None, prompt: PromptFormat, files: Mapping[str, bytes] | None) -> Prompter:
+    """The model's prompter, with no weights loaded. `files` are a checkpoint's tokenizer, if there is one."""
+    tokenizer = load_tokenizer(name, tokenizer_files(name, adapter) if files is None else files)
+    return Prompter(tokenizer, prompt, loading.load_config(name))
 
 
 def rope_switch(config: Any) -> int | None:

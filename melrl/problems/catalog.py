@@ -14,14 +14,14 @@ from melrl.problems import hub
 from melrl.problems.columns import Rows
 from melrl.problems.files import SUFFIXES, read_file, stem_and_suffix
 from melrl.problems.files.folders import Folder, listed, scan_folder
-from melrl.problems.generated import arithmetic, as_problem, countdown
+from melrl.problems.generated import arithmetic, as_problem, countdown, guessing
 from melrl.problems.source import Source
 from melrl.problems.splits import choose_split, find_split
 
 logger = logging.getLogger("melrl")
 
 DATA_DIR = "MELRL_DATA_DIR"
-GENERATED = ("arithmetic", "countdown")
+GENERATED = ("arithmetic", "countdown", "guess")
 
 
 class Entry(NamedTuple):
@@ -75,9 +75,9 @@ def open_source(source: Source, preferred: str) -> Table:
         return _open_dataset(
             source.path, source, preferred, _offline_advice(f"{source.path}/{source.split or preferred}")
         )
-    guess = "".join(f" Did you mean {close}?" for close in get_close_matches(name, NAMES, n=1))
+    hint = "".join(f" Did you mean {close}?" for close in get_close_matches(name, NAMES, n=1))
     raise MelrlError(
-        f"{source.path} is not a file, a Hugging Face id (owner/name), a set in {DATA_DIR} or a catalog name.{guess} "
+        f"{source.path} is not a file, a Hugging Face id (owner/name), a set in {DATA_DIR} or a catalog name.{hint} "
         f"The catalog has {', '.join(NAMES)}."
     )
 
@@ -86,10 +86,10 @@ def _open_generated(name: str, source: Source, preferred: str) -> Table:
     """A generated set. Each difficulty has a name of its own, so that a run can be validated on several."""
     split = choose_split(("train", "test"), source, preferred)
     rows: Sequence[object]
-    if name == "arithmetic":
+    if name != "countdown":
         if source.config:
-            logger.warning("arithmetic has one difficulty, so its `config` has no effect.")
-        rows = arithmetic(split)
+            logger.warning("%s has one difficulty, so its `config` has no effect.", name)
+        rows = arithmetic(split) if name == "arithmetic" else guessing(split)
     else:
         puzzles = countdown(split, source.config)
         names_columns = source.exact or source.question or source.answer

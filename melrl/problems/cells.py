@@ -12,6 +12,7 @@ from typing import Any
 
 from melrl.inputs.escapes import restore_commands
 from melrl.inputs.sizes import MAX_CHARACTERS
+from melrl.records import Messages
 from melrl.rewards.extraction import last_boxed
 
 # DAPO wraps each problem in an instruction to end with "Answer:", which would fight the prompt's own instruction.
@@ -19,8 +20,6 @@ _DAPO_OPENING = re.compile(r"Solve the following math problem step by step\. The
 _DAPO_CLOSING = 'Remember to put your answer on its own line after "Answer:".'
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-
-SEVERAL_QUESTIONS = "with several user messages"
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _AFTER_HASHES = re.compile(r"####([^#\n]*)\Z")
@@ -53,7 +52,7 @@ def plain_name(name: str) -> str:
 
 
 def question_text(cell: Any) -> str:
-    """A plain question, or the user's message of a chat. Empty where there is none."""
+    """A plain question, or the user's last message of a chat. Empty where there is none."""
     cell = unquoted(cell)
     if is_list(cell):
         cell = _user_message(cell)
@@ -135,9 +134,45 @@ def _user_message(messages: Any) -> Any:
     if not all(isinstance(message, Mapping) for message in messages):
         raise UnreadableCell("with a list for a question")
     asked = [message for message in messages if role_of(message) == "user"]
-    if len(asked) > 1:
-        raise UnreadableCell(SEVERAL_QUESTIONS)
-    return content_of(asked[0], "\n") if asked else None
+    return content_of(asked[-1], "\n") if asked else None
+
+
+def messages_in(cell: Any) -> Messages:
+    """A cell's chat messages, or none for a cell that is text."""
+    turns = unquoted(cell)
+    if not (is_list(turns) and all(isinstance(turn, Mapping) and {"role", "from"} & turn.keys() for turn in turns)):
+        if is_list(cell):
+            raise UnreadableCell("with a list for a question")
+        return ()
+    messages = [*map(_message, turns)]
+    # An empty last turn only marks where the reply goes.
+    if (
+        messages
+        and messages[-1]["role"] == "assistant"
+        and not (messages[-1]["content"] or "tool_calls" in messages[-1])
+    ):
+        messages.pop()
+    if not messages:
+        raise UnreadableCell("with no question")
+    return tuple(messages)
+
+
+def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
+    # Parquet fills in the fields that only other turns have.
+    others = {key: value for key, value in turn.items() if value is not None and key not in ("from", "value")}
+    return others | {"role": role_of(turn), "content": text_as_is(content_of(turn, ""))}
+
+
+def up_to_the_question(messages: Messages) -> Messages:
+    asked = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=-1)
+    if asked < 0:
+        raise UnreadableCell("with no user message")
+    return messages[: asked + 1]
+
+
+def text_as_is(cell: Any) -> str:
+    check_cell(cell)
+    return "" if cell is None else str(cell)
 
 
 def content_of(message: Mapping[str, Any], separator: str) -> Any:

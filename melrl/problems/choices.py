@@ -55,17 +55,21 @@ class Choices:
         options = self.options(row)
         if not (options and question and answer):
             return question, answer
-        if not 2 <= len(options) <= len(LETTERS) or not all(option.text for option in options):
-            raise UnreadableCell("with an empty option, or too few or too many options")
+        listed = self.listed(row, question)
         readings = filter(None, (self.reading, _by_letter, _by_text))
         named = next(filter(None, (read(answer, options) for read in readings)), None)
         if not named:
             raise UnreadableCell("with an answer that names none of the options")
         letters = ", ".join(LETTERS[index] for index in named)
-        if _already_listed(options, question):
-            return question, answer if self.reading in (_by_letter, _by_text) else letters
+        return listed, answer if listed == question and self.reading in (_by_letter, _by_text) else letters
+
+    def listed(self, row: Row, question: str) -> str:
+        """The question with its options under letters, unless it shows them already."""
+        options = self.options(row)
+        if options and not (2 <= len(options) <= len(LETTERS) and all(option.text for option in options)):
+            raise UnreadableCell("with an empty option, or too few or too many options")
         lines = (f"{letter}. {option.text}" for letter, option in zip(LETTERS, options, strict=False))
-        return "\n".join([question, *lines]), letters
+        return question if _already_listed(options, question) else "\n".join([question, *lines])
 
 
 def find_choices(rows: Sequence[Row], taken: Sequence[str]) -> Choices | None:

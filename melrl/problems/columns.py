@@ -14,16 +14,17 @@ from melrl.problems.cells import (
     answer_text,
     is_list,
     marked_answer,
+    messages_in,
     plain_name,
     question_text,
-    role_of,
     same_answer,
     unquoted,
+    up_to_the_question,
 )
 from melrl.problems.choices import OPTIONS, Choices, find_choices, lacks_options, with_reading
 from melrl.problems.instructions import shared_instruction
 from melrl.problems.source import Source
-from melrl.records import Problem
+from melrl.records import Messages, Problem
 
 logger = logging.getLogger("melrl")
 
@@ -54,7 +55,7 @@ KEYS = (  # and these only beside options
 _METADATA = re.compile(r"^(\w*u|\w{4,})?id$|solution|step|reason|rationale|explanation|response|note|hint|source|url")
 _ALTERNATIVES = {
     "question": "FIRST+SECOND joins two columns, and `template` builds a question from several.",
-    "answer": "A task with a reward of its own needs none, with `verbatim: true` or a `template`.",
+    "answer": "A task with a reward or an environment of its own needs none.",
 }
 
 
@@ -63,8 +64,8 @@ class KnownColumns:
 
     def __init__(self, source: Source) -> None:
         asked = (*QUESTIONS, *PROMPTS, *MORE_QUESTIONS, *CHATS, *(source.question or "").split("+"))
-        self.exact = source.exact
-        asked += (*source.slots, "text") if self.exact else ()
+        self.exact, self.as_is = source.exact, source.as_is
+        asked += (*source.slots, "text") if self.as_is else ()
         answered = (*ANSWERS, *SOLUTIONS, *MORE_ANSWERS, *MORE_SOLUTIONS, *KEYS[:-2], source.answer or "")
         self._roles = {plain_name(name): "answer" for name in answered if name}
         self._roles |= {plain_name(name): "question" for name in asked if name}
@@ -104,18 +105,17 @@ class Layout:
             parts = []  # a story with its question missing cannot be answered
         return " ".join(filter(None, parts)), answer_text(cell_at(row, self.answer), self.worked)
 
-    def left_out(self, row: Row, question: str) -> str:
-        """What `read` has passed over or rewritten, if anything."""
+    def chat(self, row: Row) -> Messages:
+        """The question's messages, up to the user's last. What follows that is a reply, and no part of the prompt."""
         cell = unquoted(cell_at(row, self.question[-1]))
-        if is_list(cell) and len(cell) > 1:
-            said = [role_of(turn) for turn in cell if turn.get("content") or turn.get("value")]
-            others = [role for role in dict.fromkeys(said) if role != "user"]
-            return f"its {' and '.join(others)} message is left out" if others else ""
-        rewritten = isinstance(cell, str) and question not in cell and restore_commands(cell) != cell
-        return "a control character is read as the start of a LaTeX command" if rewritten else ""
+        return up_to_the_question(messages_in(cell)) if is_list(cell) and question_text(cell) else ()
+
+    def is_rewritten(self, row: Row, question: str) -> bool:
+        cell = cell_at(row, self.question[-1])
+        return isinstance(cell, str) and question not in cell and restore_commands(cell) != cell
 
     def extra(self, row: Row) -> dict[str, Any]:
-        return {key: value for key, value in row.items() if (key,) != self.answer and (key,) not in self.question}
+        return {key: value for key, value in row.items() if (key,) not in self.question}
 
 
 def choose_layout(sample: Sequence[Row | Problem], origin: str, question: str | None, answer: str | None) -> Layout:
@@ -123,10 +123,7 @@ def choose_layout(sample: Sequence[Row | Problem], origin: str, question: str | 
     table = TableHead([row for row in sample if not isinstance(row, Problem)], origin)
     if not table.rows:
         return Layout((("question",),), ("answer",), worked=False)
-    if question is None:
-        questions = table.question(answer)
-    else:
-        questions = tuple(map(table.named, [question] if table.matching([question]) else question.split("+")))
+    questions = table.question(answer) if question is None else table.joined(question)
     choices = find_choices(table.rows, taken=[".".join(column) for column in questions])
     column = table.answer(choices.columns if choices else ()) if answer is None else table.named(answer)
     if choices and ".".join(column) not in choices.columns:
@@ -164,6 +161,12 @@ class TableHead:
         found = self.matching([name])
         require(bool(found), f"{self.origin} has no column `{name.strip()}`. Its columns are {_listed(self.columns)}.")
         return next((column for column in found if ".".join(column) == name), found[0])
+
+    def joined(self, names: str) -> tuple[Column, ...]:
+        return tuple(map(self.named, [names] if self.matching([names]) else names.split("+")))
+
+    def has_question(self, answer: str | None) -> bool:
+        return bool(self.matching((*QUESTIONS, *PROMPTS, *MORE_QUESTIONS, *CHATS)) or self.only_text(answer))
 
     def question(self, answer: str | None) -> tuple[Column, ...]:
         questions, prompts = self.filled(QUESTIONS), self.filled(PROMPTS)

@@ -1,4 +1,4 @@
-"""Rows as a task wrote them, with no clean-up: verbatim prompts, and questions from a template."""
+"""Rows as a task wrote them, with no clean-up: for a reward of one's own, verbatim, or through a template."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,38 +11,45 @@ from melrl.problems.cells import (
     UnreadableCell,
     answer_text,
     check_cell,
-    content_of,
     is_list,
+    messages_in,
     plain_name,
-    role_of,
-    unquoted,
+    text_as_is,
+    up_to_the_question,
 )
+from melrl.problems.choices import Choices, find_choices, with_reading
 from melrl.problems.columns import CHATS, PROMPTS, Column, Row, TableHead, cell_at
 from melrl.problems.problem_set import digest
 from melrl.problems.source import SLOT, Source
-from melrl.records import Problem, Verbatim
+from melrl.records import Messages, Problem, Verbatim
 
 
 @dataclass(frozen=True)
 class ExactLayout:
-    """The columns to read as they are. `columns` has the prompt's, or those of the template by their slots."""
+    """The columns to read as they are. `columns` has the prompt's parts, or those of the template by their slots."""
 
     source: Source
     columns: Mapping[str, Column]
     answer: Column
+    choices: Choices | None = None
 
     @classmethod
-    def choose(cls, rows: Sequence[Row], origin: str, source: Source) -> "ExactLayout":
+    def choose(cls, rows: Sequence[Row], origin: str, source: Source, needs_question: bool = True) -> "ExactLayout":
         table = TableHead(rows, origin)
         if source.template is not None:
             columns = {name: _slot_column(table, name) for name in source.slots}
-        else:
+        elif source.verbatim:
             columns = {"": table.named(source.question) if source.question else _prompt_column(table, source.answer)}
+        else:
+            columns = {".".join(column): column for column in _question_columns(table, source, needs_question)}
+        is_whole = source.exact or not columns or any(plain_name(name) in ("prompt", "messages") for name in columns)
+        choices = None if is_whole else find_choices(rows, taken=list(columns))
         answer = table.named(source.answer) if source.answer else ()
-        if not answer:
-            with suppress(MelrlError):  # a task needs none, and a reward that does asks for it by name
-                answer = table.answer(options=())
-        return cls(source, columns, answer)
+        with suppress(MelrlError):  # a task needs no answer, and what an answer means is its reward's business
+            answer = answer or table.answer(choices.columns if choices else ())
+            if choices:
+                choices = with_reading(choices, list(zip(rows, table.texts(answer, answer_text), strict=True)), origin)
+        return cls(source, columns, answer, choices if answer else None)
 
     @property
     def question_name(self) -> str:
@@ -54,33 +61,46 @@ class ExactLayout:
 
     def problem(self, row: Row) -> Problem:
         """The row's problem. Its id covers every column, since one prompt with other tests is another problem."""
-        source, asked, extra = self.source, 0, dict(row)
-        messages: tuple[dict[str, Any], ...] = ()
+        source, extra = self.source, dict(row)
+        messages: Messages = ()
         if source.template is not None:
             question = SLOT.sub(lambda slot: slot[1] or self._slot_text(row, slot[2]), source.template)
         else:
-            cell, column = cell_at(row, self.columns[""]), self.columns[""]
-            if messages := _messages(cell):
-                asked = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=-1)
-                if asked < 0:
-                    raise UnreadableCell("with no user message")
-            question = messages[asked].get("content", "") if messages else _text(cell)
-            extra = {name: cell for name, cell in row.items() if (name,) != column}
-        verbatim = Verbatim(messages, asked, source.special_tokens) if source.verbatim else None
-        answer = ""
-        if self.answer:
-            with suppress(UnreadableCell):  # the reward has the cell itself
-                answer = answer_text(cell_at(row, self.answer))
+            cells = [cell_at(row, column) for column in self.columns.values()]
+            messages = messages_in(cells[-1]) if cells else ()
+            last = up_to_the_question(messages)[-1]["content"] if messages else "".join(map(text_as_is, cells[-1:]))
+            question = " ".join(filter(None, [*map(text_as_is, cells[:-1]), last]))
+            question = self.choices.listed(row, question) if self.choices else question
+            extra.pop(".".join(self.columns[""]) if source.verbatim else "prompt", None)
         prompt = _json([question, messages])
         check_cell(prompt)
-        cells = sorted(_json([name, cell]) for name, cell in extra.items() if cell is not None)
-        return Problem(digest(prompt + "".join(cells)), question, answer, extra, verbatim=verbatim)
+        identity = digest(prompt + "".join(sorted(_json([*cell]) for cell in extra.items() if cell[1] is not None)))
+        answer = ""
+        with suppress(UnreadableCell):  # the reward has the cell itself
+            answer = _as_text(cell_at(row, self.answer)) if self.answer else ""
+        if source.verbatim:
+            asked = len(up_to_the_question(messages)) - 1 if messages else 0
+            return Problem(identity, question, answer, extra, verbatim=Verbatim(messages, asked, source.special_tokens))
+        # A prompt may end with the start of its reply. What follows the question in any other chat is the reply itself.
+        chat = up_to_the_question(messages) if messages and self.question_name != "prompt" else messages
+        return Problem(identity, question, answer, extra, chat=chat)
 
     def _slot_text(self, row: Row, slot: str) -> str:
         cell = cell_at(row, self.columns[slot])
         if cell is None:
             raise UnreadableCell(f"with no `{slot}`")
-        return _json(cell) if is_list(cell) or isinstance(cell, Mapping) else _text(cell)
+        return _as_text(cell)
+
+
+def _question_columns(table: TableHead, source: Source, needed: bool) -> Sequence[Column]:
+    """A row that has both a prompt and its bare question means the prompt."""
+    if source.question:
+        return table.joined(source.question)
+    if whole := table.matching(["prompt"]) or table.matching(["messages"]):
+        return whole[:1]
+    if not table.has_question(source.answer) and (table.matching(["text"]) or not needed):
+        return table.matching(["text"])[:1]
+    return table.question(source.answer)
 
 
 def _prompt_column(table: TableHead, answer: str | None) -> Column:
@@ -109,31 +129,8 @@ def _slot_column(table: TableHead, slot: str) -> Column:
         raise MelrlError(f"{error} For a template to keep {{{slot}}} as it is, write {{{{{slot}}}}}.") from None
 
 
-def _messages(cell: Any) -> tuple[dict[str, Any], ...]:
-    """A cell's chat messages, or none for a cell that is text."""
-    turns = unquoted(cell)
-    if not (is_list(turns) and all(isinstance(turn, Mapping) and {"role", "from"} & turn.keys() for turn in turns)):
-        if is_list(cell):
-            raise UnreadableCell("with a list for a question")
-        return ()
-    messages = [*map(_message, turns)]
-    # An empty last turn only marks where the reply goes.
-    if messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
-        messages.pop()
-    if not messages:
-        raise UnreadableCell("with no question")
-    return tuple(messages)
-
-
-def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
-    # Parquet fills in the fields that only other turns have.
-    others = {key: value for key, value in turn.items() if value is not None and key not in ("from", "value")}
-    return others | {"role": role_of(turn), "content": _text(content_of(turn, ""))}
-
-
-def _text(cell: Any) -> str:
-    check_cell(cell)
-    return "" if cell is None else str(cell)
+def _as_text(cell: Any) -> str:
+    return _json(cell) if is_list(cell) or isinstance(cell, Mapping) else text_as_is(cell)
 
 
 def _json(cell: Any) -> str:

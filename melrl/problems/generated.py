@@ -30,6 +30,16 @@ def _row(left: int, sign: str, right: int) -> dict[str, str]:
     return {"question": f"What is {left} {sign} {right}?", "answer": str(answer)}
 
 
+def guessing(split: str) -> list[dict[str, str]]:
+    """Each secret of each range of ten numbers. A fifth of the ranges go to the test split, with all their secrets."""
+    lows = sorted(range(0, 1000, 10), key=lambda low: digest(f"guess {low}"))
+    return [
+        {"question": f"Guess my number. It is from {low} to {low + 9}. Reply with one number.", "answer": str(secret)}
+        for low in (lows[:20] if split == "test" else lows[20:])
+        for secret in range(low, low + 10)
+    ]
+
+
 def as_problem(row: dict[str, Any]) -> Problem:
     """A Countdown row, whose `target` the reader would otherwise take for a rival of its `answer`."""
     return Problem(

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import accumulate
 from os.path import commonprefix
@@ -74,9 +74,31 @@ def find_overlap(train: ProblemSet, validation: ProblemSet) -> list[str]:
     return [problem.id for problem in train if problem.id in ids] if ids else []
 
 
+def find_same_episodes(train: ProblemSet, validation: ProblemSet) -> list[str]:
+    """`find_overlap`, among problems with the same secret: the answer, and where openings repeat, the other columns."""
+    repeat = any(len({problem.question for problem in each}) < len(each) for each in (train, validation))
+    shared = [name for name in validation[0].extra if name in train[0].extra and name != validation.question_column]
+
+    def by_secret(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
+        groups: dict[str, list[Problem]] = {}
+        for each in problems:
+            cells = [each.extra.get(name) for name in shared] if repeat or not each.answer else []
+            groups.setdefault(repr([each.answer, *map(str, cells)]), []).append(each)
+        return groups
+
+    suspects, asked = set(find_overlap(train, validation)), by_secret(validation)
+    return [
+        found
+        for secret, alike in by_secret(each for each in train if each.id in suspects).items()
+        if secret in asked
+        for found in find_overlap(train.with_problems(alike), validation.with_problems(asked[secret]))
+    ]
+
+
 def _messages(problem: Problem, *other_roles: str) -> list[str]:
-    turns = problem.verbatim.messages if problem.verbatim else ()
-    return [turn["content"] for turn in turns if turn["role"] in ("user", *other_roles)] or [problem.question]
+    return [turn["content"] for turn in problem.messages if turn["role"] in ("user", *other_roles)] or [
+        problem.question
+    ]
 
 
 def _questions(benchmark: ProblemSet, follow_ups: Counter[str]) -> list[str]:

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, overload
 
 from melrl.errors import require
-from melrl.problems.listed_options import with_letter
 from melrl.problems.source import Source
 from melrl.records import Problem
 
@@ -17,6 +16,10 @@ ROWS_SHOWN = 5
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def question_id(question: str) -> str:
+    return digest(" ".join(question.split()))
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class ProblemSet(Sequence[Problem]):
     source: Source
     _problems: tuple[Problem, ...]
     _row_of: Mapping[str, int]
-    _as_written: Mapping[str, Problem] = field(default_factory=dict)  # by id, before `with_letters`
+    _as_written: Mapping[str, Problem] = field(default_factory=dict)  # by id, before `with_answers`
     _corpus: list[Any] = field(default_factory=list)  # what `find_overlap` made of this set, or of one that holds it
 
     @overload
@@ -86,16 +89,29 @@ class ProblemSet(Sequence[Problem]):
         if self.source.exact:
             reading = [self.source.verbatim, self.source.special_tokens, self.answer_column]
             return digest(json.dumps(reading) + "".join(problem.id for problem in self))
-        return digest("".join(digest(json.dumps([problem.question, problem.answer])) for problem in self.as_written()))
+        rows = ([each.question, each.answer, *each.chat * (len(each.chat) > 1)] for each in self.as_written())
+        return digest("".join(digest(json.dumps(row, default=repr)) for row in rows))
 
-    def with_letters(self) -> "ProblemSet":
-        """Where a question lists its options, an option's text becomes `(B) text`, so that `MathReward` pays both."""
-        problems = tuple(replace(each, answer=with_letter(each.question, each.answer)) for each in self)
-        return replace(self, _problems=problems, _as_written={each.id: each for each in self})
+    def with_answers(self, answers: Mapping[str, str]) -> "ProblemSet":
+        """The set with these answers, by id, in a maths reward's form."""
+        written = {each.id: each for each in self if each.answer != answers[each.id]}
+        problems = tuple(replace(each, answer=answers[each.id]) if each.id in written else each for each in self)
+        return replace(self, _problems=problems, _as_written=written)
 
     def as_written(self) -> "ProblemSet":
-        """The set without the letters that `with_letters` added, for any other reward."""
+        """The set before `with_answers`, for any other reward."""
         return replace(self, _problems=tuple(self._as_written.get(each.id, each) for each in self), _as_written={})
+
+    def with_problems(self, problems: Iterable[Problem]) -> "ProblemSet":
+        return replace(self, _problems=tuple(problems), _corpus=[])
+
+    def with_only_questions(self) -> "ProblemSet":
+        """A set that was read already, as formats 1 and 2 read it: a chat was its one question."""
+        several = [each.id for each in self if sum(turn["role"] == "user" for turn in each.chat) > 1]
+        kept = self.as_written().without(several, "with several user messages")
+        ids = {each.id: question_id(each.question) if each.chat else each.id for each in kept}
+        plain = kept.with_problems({ids[each.id]: replace(each, id=ids[each.id], chat=()) for each in kept}.values())
+        return replace(plain, _row_of={new: self._row_of[old] for old, new in ids.items()})
 
     def rows_of(self, ids: Iterable[str], reason: str) -> Dropped:
         return Dropped(reason, tuple(sorted(self._row_of[each] for each in ids)))

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from melrl.errors import MelrlError, require
 from melrl.inputs.sizes import MAX_CHARACTERS, check_length
 from melrl.problems.catalog import CATALOG, Table
-from melrl.problems.cells import SEVERAL_QUESTIONS, UnreadableCell, is_list, is_message
+from melrl.problems.cells import UnreadableCell, is_list, is_message
 from melrl.problems.columns import Layout, Rows, choose_layout
 from melrl.problems.exact import ExactLayout
 from melrl.problems.instructions import split_instruction
-from melrl.problems.problem_set import digest
+from melrl.problems.problem_set import question_id
 from melrl.problems.source import Source
 from melrl.records import Problem
 
@@ -21,25 +21,39 @@ logger = logging.getLogger("melrl")
 
 SAMPLE_ROWS = 1000
 SAMPLE_CHARACTERS = 50 * MAX_CHARACTERS
-_KEEP_ROWS = (
-    "as in any later row. To give the model each row as it is, set `verbatim: true` in the source (--verbatim in "
-    "`melrl data`)."
-)
+_KEEP_ROWS = "as in any later row. `clean_up: false` in the source keeps rows as they are."
 _KEEP_INSTRUCTIONS = (
     "as is its like in later rows. The prompt adds its own instruction, which `data.prompt.instruction` sets. "
-    "`verbatim: true` keeps rows as they are."
+    "`clean_up: false` in the source keeps rows as they are."
 )
 
 
-def question_id(question: str) -> str:
-    return digest(" ".join(question.split()))
+class Needs(NamedTuple):
+    """What a task needs of its rows.
+
+    Attributes:
+        math: Its reward wants the maths clean-up.
+        episodes: An environment plays them. It may read any column, and give the opening itself.
+        only_questions: As formats 1 and 2 read them: cleaned up for any reward, and a chat as its one question.
+    """
+
+    math: bool = True
+    episodes: bool = False
+    only_questions: bool = False
+
+
+def prompt_id(problem: Problem) -> str:
+    """A hash of the question, and of the chat's other messages if it has any."""
+    others = [(each["role"], each["content"]) for each in problem.chat] if len(problem.chat) > 1 else ""
+    return question_id(f"{problem.question}{others}")
 
 
 class Reader:
     """Reads a table. Each part has its columns chosen as if it stood alone, and row numbers run on through them."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, needs: Needs) -> None:
+        self.source, self.needs = source, needs
+        self.given_whole = False  # whether the rows are Problems, with ids of their own
         self.layouts: list[Layout | ExactLayout] = []
         self._advised = {_KEEP_ROWS} if source.path.lower() in CATALOG else set()  # the clean-up suits those sets
 
@@ -59,16 +73,15 @@ class Reader:
                 try:
                     yield offset + number, self._problem(row, layout, place)
                 except UnreadableCell as reason:
-                    if str(reason) == SEVERAL_QUESTIONS:
-                        self._warn_once(f"{place}: a row {reason} is dropped", _KEEP_ROWS)
                     yield offset + number, str(reason)
             offset += number
 
     def _layout(self, rows: list[Any], origin: str) -> Layout | ExactLayout:
-        if not self.source.exact:
-            return choose_layout(rows, origin, self.source.question, self.source.answer)
-        require(not any(isinstance(row, Problem) for row in rows), "`verbatim` and `template` read rows, not Problems.")
-        return ExactLayout.choose(rows, origin, self.source)
+        source, self.given_whole = self.source, any(isinstance(row, Problem) for row in rows)
+        require(not (self.given_whole and source.exact), "`verbatim` and `template` read rows, not Problems.")
+        if self.given_whole or not source.as_is:
+            return choose_layout(rows, origin, source.question, source.answer)
+        return ExactLayout.choose(rows, origin, source, needs_question=not self.needs.episodes)
 
     def _problem(self, row: Any, layout: Layout | ExactLayout, place: str) -> Problem:
         if isinstance(row, UnreadableCell):
@@ -77,26 +90,31 @@ class Reader:
             problem = replace(row, id=str(row.id), answer=str(row.answer))
         else:
             problem = layout.problem(row) if isinstance(layout, ExactLayout) else self._cleaned(row, layout, place)
-        for turn in problem.verbatim.messages if problem.verbatim else ():
+        for turn in problem.messages:
             check_length(turn["content"], f"{place}: a message")
         check_length(problem.question, f"{place}: the question")
         check_length(problem.answer, f"{place}: the answer")
-        if not problem.question.strip():
+        if not (problem.question.strip() or self.needs.episodes):
             raise UnreadableCell("with no question")
-        if not (problem.answer or self.source.exact):
+        if not (problem.answer or self.source.as_is):
             raise UnreadableCell("with no answer")
         return problem
 
     def _cleaned(self, row: Any, layout: Layout, place: str) -> Problem:
         question, answer = layout.read(row)
-        if _KEEP_ROWS not in self._advised and (left_out := layout.left_out(row, question)):
-            self._warn_once(f"{place}: {left_out}", _KEEP_ROWS)
+        if _KEEP_ROWS not in self._advised and layout.is_rewritten(row, question):
+            self._warn_once(f"{place}: a control character is read as the start of a LaTeX command", _KEEP_ROWS)
         question, instruction = split_instruction(question)
         if instruction:
             self._warn_once(f"{place}: {instruction!r} is taken out of the question", _KEEP_INSTRUCTIONS)
         if layout.choices:
             question, answer = layout.choices.apply(row, question, answer)
-        return Problem(question_id(question), question, answer, layout.extra(row))
+        chat = layout.chat(row)
+        if self.needs.only_questions and sum(each["role"] == "user" for each in chat) > 1:
+            raise UnreadableCell("with several user messages")
+        chat = () if self.needs.only_questions or not chat else (*chat[:-1], {"role": "user", "content": question})
+        problem = Problem(question_id(question), question, answer, layout.extra(row), chat=chat)
+        return replace(problem, id=prompt_id(problem)) if len(chat) > 1 else problem
 
     def _warn_once(self, what: str, advice: str) -> None:
         if advice not in self._advised:

@@ -2,14 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from melrl.environments.base import MakeEnvironment, Tools, check_settings
 from melrl.errors import MelrlError, require
 from melrl.prompt_format import PromptFormat
-from melrl.records import Problem
-from melrl.rewards import Reward
+from melrl.rewards.weighted import RewardLike
 
 # `{{name}}` stands for `{name}`, and `{name}` for a column. Any other brace is text.
 SLOT = re.compile(r"\{(\{[^\W\d][\w. -]*\})\}|\{([^\W\d][\w. -]*)\}")
@@ -35,6 +33,8 @@ class Source:
         special_tokens: Special tokens in verbatim rows count as such, and are not spelled out.
         reward: Its own reward, in place of data.reward.
         prompt: Its own prompt settings, over data.prompt.
+        environment: Its own environment, in place of data.environment. Likewise `tools` and `max_turns`.
+        clean_up: Take questions and answers through the maths clean-up. By default, only for a maths reward.
         weight: Its share of a list of training sources, relative to the others' weights.
     """
 
@@ -50,9 +50,13 @@ class Source:
     verbatim: bool = False
     template: str | None = None
     special_tokens: bool = False
-    reward: Reward | Callable[[Problem, str], Any] | None = None
+    reward: RewardLike | list[RewardLike] | None = None
     prompt: PromptFormat | None = None
     weight: float | None = None
+    environment: MakeEnvironment | None = None
+    tools: Tools | None = None
+    max_turns: int | None = None
+    clean_up: bool | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", str(self.path))  # so that a pathlib.Path serves too
@@ -66,6 +70,7 @@ class Source:
         positive = self.weight is None or 1e-12 <= self.weight < math.inf
         require(positive, f"{self.path}: weight must be positive, not {self.weight}.")
         require(self.verbatim or not self.special_tokens, f"{self.path}: special_tokens needs `verbatim: true`.")
+        check_settings(f"{self.path}: ", self.environment, self.tools, self.max_turns)
         if self.template is not None:
             require(bool(self.slots), f"{self.path}: template names no column, as {{question}} would.")
             require(self.question is None, f"{self.path}: template makes the question, so `question` has no effect.")
@@ -74,8 +79,13 @@ class Source:
 
     @property
     def exact(self) -> bool:
-        """Whether its cells are taken with no clean-up."""
+        """Whether it says itself how a row becomes a prompt."""
         return self.verbatim or self.template is not None
+
+    @property
+    def as_is(self) -> bool:
+        """Whether its prompts are taken with no clean-up."""
+        return self.exact or self.clean_up is False
 
     @property
     def slots(self) -> list[str]:

@@ -125,6 +125,7 @@ def _is_untrained(trial: Trial) -> bool:
 def _settings(trial: Trial) -> dict[str, Any]:
     flat = flatten(trial.config)
     settings = {key: value for key, value in flat.items() if key != "seed_everything" and not INCIDENTAL.match(key)}
+    settings.pop("data.train.clean_up", None)  # what it changes shows in the set's fingerprint
     if not trial.trained:  # so the objective matters only if it made a checkpoint
         return settings | {CHECKPOINT: True} if trial.steps[-1] else weights(settings)
     settings[TRAINING_SET] = (trial.info["data"].get("train") or {}).get("fingerprint")

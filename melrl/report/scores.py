@@ -64,9 +64,8 @@ class Trial:
     def graders(self, benchmarks: Sequence[str], by_reward: bool) -> dict[str, str]:
         """The fingerprints of the code and the columns that its scores on these benchmarks come from."""
         reward, _ = _scoring_reward(self._evaluation.get("reward") or {}, by_reward)
-        starts = {f"data.{reward}.": "data.reward."} | {
-            key: key for key in map("data.validation.{}.".format, benchmarks)
-        }
+        others = ["data.environment.", "data.tools.", *map("data.validation.{}.".format, benchmarks)]
+        starts = {f"data.{reward}.": "data.reward."} | {key: key for key in others}
         return {
             f"{key}.".replace(start, name, 1).rstrip("."): each
             for start, name in starts.items()

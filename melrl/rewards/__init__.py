@@ -6,6 +6,7 @@ from melrl.rewards.files import grade_file
 from melrl.rewards.function import FunctionReward
 from melrl.rewards.math_reward import MathReward
 from melrl.rewards.published import MathVerifyReward
+from melrl.rewards.trl import TRLReward
 from melrl.rewards.weighted import WeightedReward
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "MathReward",
     "MathVerifyReward",
     "Reward",
+    "TRLReward",
     "WeightedReward",
     "grade_file",
 ]

@@ -36,8 +36,21 @@ class Reward(ABC):
         return has_words(text, answer)
 
 
+class NoReward(Reward):
+    """Stands in where an environment gives the grades. It gets the episodes that end without one."""
+
+    def grade(self, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
+        return paid_if_right(Status.WRONG if each.finished else Status.NO_ANSWER for each in completions)
+
+
 def paid_if_right(statuses: Iterable[Status]) -> list[Verdict]:
     return [Verdict(status, float(status is Status.RIGHT)) for status in statuses]
+
+
+def name_of(reward: Any) -> str:
+    """A function's or an object's name. Not its repr, which for a partial would show the arguments."""
+    function = getattr(reward, "func", reward)
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def has_words(text: str, words: str) -> bool:
@@ -70,6 +83,8 @@ def checked_verdict(verdict: object, source: str, problem: Problem) -> Verdict:
         advice = "Its reward must be a finite number."
     elif not isinstance(verdict.parts, Mapping) or not all(map(is_finite, verdict.parts.values())):
         advice = "Its parts must map names to finite numbers."
+    elif not isinstance(verdict.feedback, str):
+        advice = "Its feedback must be text."
     else:
         parts = {str(name): float(value) for name, value in verdict.parts.items()}
         return replace(verdict, status=Status(verdict.status), reward=float(verdict.reward), parts=parts)

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from melrl.errors import require
 from melrl.records import Completion, Problem, Status, Verdict
-from melrl.rewards.base import Reward, paid_if_right
+from melrl.rewards.base import Reward
 from melrl.rewards.extraction import last_boxed
 
 INSTRUCTIONS = {
@@ -70,30 +70,33 @@ class CountdownReward(Reward):
         self.instruction = INSTRUCTIONS[answer_format]
 
     def grade(self, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
-        return paid_if_right(self._status(_puzzle(p), c) for p, c in zip(problems, completions, strict=True))
+        return [self._verdict(_puzzle(p), c) for p, c in zip(problems, completions, strict=True)]
 
     def states_answer(self, text: str, answer: str) -> bool:
         """Whether the text holds any solution of the puzzle that `answer` solves. The target alone is no secret.
 
         Where the answer is only the target, the numbers are unknown, and any arithmetic that makes it counts.
         """
-        if (solution := _evaluate(_plain(answer))) is None:
+        if (solution := evaluate(_plain(answer))) is None:
             return False
-        sides = (_evaluate(side) for equation in _equations(text) for side in equation.split("="))
+        sides = (evaluate(side) for equation in _equations(text) for side in equation.split("="))
         found = (side for side in sides if side and side.value == solution.value and side.numbers.total() > 1)
         return any(side == solution or solution.numbers.total() == 1 for side in found)
 
-    def _status(self, puzzle: "_Expression", completion: Completion) -> Status:
+    def _verdict(self, puzzle: "_Expression", completion: Completion) -> Verdict:
         if self.require_finished and not completion.finished:
-            return Status.NO_ANSWER
+            return Verdict(Status.NO_ANSWER, 0.0, feedback="The reply was cut off before its end.")
         reply = completion.reply
         if self.answer_format == "last_expression":
             answer = next(iter(deque(_equations(reply), maxlen=1)), None)
         else:
             answer = last_boxed(reply) if self.answer_format == "boxed" else _last_tagged(reply)
         if not answer:
-            return Status.NO_ANSWER
-        return Status.RIGHT if _solves(answer, puzzle) else Status.WRONG
+            return Verdict(
+                Status.NO_ANSWER, 0.0, feedback="The reply has no expression in the form that was asked for."
+            )
+        fault = _fault(answer, puzzle)
+        return Verdict(Status.WRONG, 0.0, feedback=fault) if fault else Verdict(Status.RIGHT, 1.0)
 
 
 class _Expression(NamedTuple):
@@ -148,15 +151,22 @@ def _equations(text: str) -> Iterator[str]:
             yield stretch[0].rstrip("(!= ")
 
 
-def _solves(equation: str, puzzle: _Expression) -> bool:
-    """Whether one side is a solution, and any other has the target's value too."""
-    if len(equation) > MAX_LENGTH:
-        return False
-    sides = [_evaluate(side) for side in _plain(equation).split("=")]
-    return puzzle in sides and all(side is not None and side.value == puzzle.value for side in sides)
+def _fault(equation: str, puzzle: _Expression) -> str:
+    """What is wrong, in words that give no solution. Nothing, if one side solves it and any other has that value."""
+    sides = [evaluate(side) for side in _plain(equation).split("=")] if len(equation) <= MAX_LENGTH else [None]
+    read = [side for side in sides if side is not None]
+    if len(read) < len(sides):
+        return "The expression must be whole numbers with +, -, *, / and brackets, and not divide by 0."
+    worked = next((side for side in read if side.numbers == puzzle.numbers), None)
+    if worked is None:
+        used = ", ".join(map(str, max(read, key=lambda side: side.numbers.total()).numbers.elements()))
+        return f"The expression uses {used}. It must use each of the given numbers once, and no other."
+    if puzzle not in read:
+        return f"The expression makes {worked.value}, not {puzzle.value}."
+    return "" if all(side.value == puzzle.value for side in read) else "The sides of the equation are not equal."
 
 
-def _evaluate(expression: str) -> _Expression | None:
+def evaluate(expression: str) -> _Expression | None:
     """An expression's numbers and value. None unless it is whole numbers, the four operations and brackets."""
     if len(expression) > MAX_LENGTH or not _ARITHMETIC.fullmatch(expression):
         return None

@@ -11,7 +11,7 @@ from melrl import limits
 from melrl.awaiting import in_parallel, wait_for
 from melrl.errors import MelrlError, naming_failures, require
 from melrl.records import Completion, Problem, Status, Verdict
-from melrl.rewards.base import Reward, checked_verdict, is_finite
+from melrl.rewards.base import Reward, checked_verdict, is_finite, name_of
 
 CONCURRENCY = 16
 
@@ -63,8 +63,7 @@ class FunctionReward(Reward):
 
     @property
     def _source(self) -> str:
-        function = getattr(self.function, "func", self.function)  # a partial's repr would show its arguments
-        return f"The reward function {getattr(function, '__name__', type(function).__name__)}"
+        return f"The reward function {name_of(self.function)}"
 
     def _score_batch(self, asked: list[tuple[Problem, str]]) -> list[Any]:
         (values,) = self._call_with_each([tuple(map(list, zip(*asked, strict=True)))])
@@ -114,9 +113,3 @@ class FunctionReward(Reward):
             "Verdict.",
         )
         return Verdict(Status.RIGHT if value >= self.threshold else Status.WRONG, float(value))
-
-
-def as_reward(reward: Reward | Callable[[Problem, str], Any]) -> Reward:
-    is_class = isinstance(reward, type) and issubclass(reward, Reward)
-    require(not is_class, f"The reward {getattr(reward, '__name__', '')} is a class. Give an instance of it.")
-    return reward if isinstance(reward, Reward) else FunctionReward(reward)

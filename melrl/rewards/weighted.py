@@ -5,14 +5,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain, count
 from typing import Any
 
 from melrl.errors import require
 from melrl.records import Completion, Problem, Verdict
-from melrl.rewards.base import Reward, checked_grades, is_finite
-from melrl.rewards.function import as_reward
+from melrl.rewards.base import Reward, checked_grades, is_finite, name_of
+from melrl.rewards.function import FunctionReward
+from melrl.rewards.trl import TRLReward, is_trls
 
 _NAME = re.compile(r"(?!(class_path|init_args)$)[\w-]+")  # a part of a metric's name, and of a flag
+
+
+RewardLike = Reward | Callable[[Problem, str], Any]
 
 
 class WeightedReward(Reward):
@@ -21,12 +26,13 @@ class WeightedReward(Reward):
     Args:
         rewards: Each `Reward` or function, by its name.
         weights: By name, and 1 where none is given. A reward of weight 0 is only logged.
-        correct_by: The one that says which completions are right. By default the first.
+        correct_by: The one that says which completions are right. By default the first. Where it does not
+            apply, the first that does.
     """
 
     def __init__(
         self,
-        rewards: dict[str, Reward | Callable[[Problem, str], Any]],
+        rewards: dict[str, RewardLike],
         weights: dict[str, float] | None = None,
         correct_by: str | None = None,
     ) -> None:
@@ -72,10 +78,33 @@ class WeightedReward(Reward):
         return verdicts
 
     def _sum(self, verdicts: Mapping[str, Verdict]) -> Verdict:
-        parts = {name: verdict.reward for name, verdict in verdicts.items()}
+        extra = {key: value for verdict in verdicts.values() for key, value in verdict.extra.items()}
+        decider = next((each for each in (verdicts[self.correct_by], *verdicts.values()) if each.applies), None)
+        if decider is None:
+            return verdicts[self.correct_by]
+        parts = {name: verdict.reward for name, verdict in verdicts.items() if verdict.applies}
         # Exactly rounded, so that the order of the rewards changes nothing.
         total = math.fsum(self.weights[name] * value for name, value in parts.items())
         inner = {f"{name}/{part}": value for name, one in verdicts.items() for part, value in one.parts.items()}
-        decider = verdicts[self.correct_by]
         deciding = decider.reward if decider.deciding_reward is None else decider.deciding_reward
-        return Verdict(decider.status, total, parts | inner, deciding)
+        feedback = "\n".join(dict.fromkeys(each.feedback for each in (decider, *verdicts.values()) if each.feedback))
+        return Verdict(decider.status, total, parts | inner, deciding, feedback=feedback, extra=extra)
+
+
+def as_reward(reward: Any) -> Reward:
+    """A `Reward` from whatever a user gives as one: also a function of either kind, or a list to sum."""
+    is_class = isinstance(reward, type) and issubclass(reward, Reward)
+    require(not is_class, f"The reward {getattr(reward, '__name__', '')} is a class. Give an instance of it.")
+    if isinstance(reward, list | tuple):
+        require(bool(reward), "The list of rewards is empty.")
+        return WeightedReward(by_name(reward))
+    return reward if isinstance(reward, Reward) else TRLReward(reward) if is_trls(reward) else FunctionReward(reward)
+
+
+def by_name(rewards: Sequence[Any]) -> dict[str, Any]:
+    """Each under its function's or class's name. A name that comes again gets a number."""
+    named: dict[str, Any] = {}
+    for reward in rewards:
+        stem = re.sub(r"[^\w-]", "", name_of(getattr(reward, "function", reward)))
+        named[next(name for name in chain([stem], (f"{stem}-{n}" for n in count(2))) if name not in named)] = reward
+    return named

@@ -12,7 +12,7 @@ _REWARD_PLUMBING = r"(\.rewards\.[\w-]+)*\.(workers|memory_mb|concurrency)$"
 # These change how a run is computed or watched, not what it learns.
 INCIDENTAL = re.compile(
     rf"(ckpt_path|trainer|model\.compute|data\.validation|data\.evaluation|data\.reward{_REWARD_PLUMBING}"
-    r"|model\.sampler\.(url|command|devices|arguments|sleep|concurrency|timeout|folder))(\.|$)"
+    r"|data\.step_(timeout|concurrency)|model\.sampler\.(url|command|devices|arguments|sleep|concurrency|timeout|folder))(\.|$)"
 )
 # A file or folder may move, so the model and the problems are told by their fingerprints, and the dtype by what it was.
 _TRAINING = re.compile(
@@ -20,9 +20,9 @@ _TRAINING = re.compile(
     rf"|contents\.(?!data\.validation\.)|{UNKNOWN_HISTORY}"
 )
 _SCORING = re.compile(
-    r"evaluation\.max_new_tokens|data\.evaluation\.(samples|temperature|top_p|top_k)|data\.prompt"
+    r"evaluation\.max_new_tokens|data\.evaluation\.(samples|temperature|top_p|top_k)|data\.(prompt|environment|tools|max_turns)"
     rf"|data\.reward(?!{_REWARD_PLUMBING})|problems\.validation\.(?!.*\.(name|problems)$)"
-    r"|contents\.data\.(reward|validation\.)"
+    r"|contents\.data\.(reward|environment|tools|validation\.)"
 )
 
 

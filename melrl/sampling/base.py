@@ -1,11 +1,15 @@
 """What training asks of a sampler, and the rule by which every sampler ends a completion."""
 
+import asyncio
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from melrl.awaiting import in_parallel, in_waiting_thread, wait_for
 from melrl.errors import MelrlError
 from melrl.policy.policy import Policy
 from melrl.policy.prompts import Prompter
@@ -21,10 +25,16 @@ class SamplerError(MelrlError):
 
 
 class Request(NamedTuple):
-    """One row. Its random numbers come from its own seed, so they do not depend on the batch or the rank."""
+    """One reply. Its random numbers come from its own seed, so they do not depend on the batch or the rank."""
 
     prompt: Tokens
     seed: tuple[int, ...]
+    turn: int = 0  # replies before it in its episode, which its prompt goes on from
+    room: int = sys.maxsize  # a length cap of its own, where the context is nearly full
+
+
+Generate = Callable[[Request], Awaitable[Completion]]
+Player = Callable[[Generate], Awaitable[Completion]]  # plays one episode, and asks for its replies one by one
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class SamplerContext:
     """What a sampler needs to know of the run.
 
     Attributes:
-        ranks: Every rank makes each call to its sampler, apart from `sample` and `stop`.
+        ranks: Every rank makes each call to its sampler, apart from `sample`, `play` and `stop`.
         node: This rank's machine.
         gpus: The indices of the trainer's GPUs on it.
         run_folder: Creates the run's folder and gives it, or None for a run or a rank that writes none.
@@ -87,6 +97,42 @@ class Sampler(ABC):
 
     @abstractmethod
     def sample(self, requests: Sequence[Request], sampling: Sampling, tick: Tick) -> list[Completion]: ...
+
+    def play(self, players: Sequence[Player], sampling: Sampling, tick: Tick) -> list[Completion]:
+        """Play episodes. A batch is sampled when all have asked, so it never depends on who was quickest."""
+        asked: dict[int, tuple[Request, asyncio.Future[Completion]]] = {}
+        playing, progress = set(range(len(players))), [0.0]
+
+        def report(done: float) -> None:
+            progress[0] = done
+            tick(done)
+
+        async def sample_if_all_have_asked() -> None:
+            if asked and len(asked) == len(playing):
+                waiting = sorted(asked, key=lambda index: (-asked[index][0].turn, index))
+                count = self.at_once([asked[index][0] for index in waiting], sampling)
+                requests, futures = zip(*map(asked.pop, waiting[:count]), strict=True)
+                replies = await in_waiting_thread(partial(self.sample, requests, sampling, report))
+                for future, reply in zip(futures, replies, strict=True):
+                    future.set_result(reply)
+
+        async def generate(index: int, request: Request) -> Completion:
+            asked[index] = request, (future := asyncio.get_running_loop().create_future())
+            await sample_if_all_have_asked()
+            return await future
+
+        async def play(index: int) -> Completion:
+            episode = await players[index](partial(generate, index))
+            playing.remove(index)
+            await sample_if_all_have_asked()
+            return episode
+
+        jobs = [partial(play, index) for index in playing]
+        return wait_for(in_parallel(jobs, len(jobs)), lambda: tick(progress[0]))
+
+    def at_once(self, requests: Sequence[Request], sampling: Sampling) -> int:
+        """How many of the first requests `play` samples together. The others wait for these episodes to go on."""
+        return len(requests)
 
     def pause(self) -> None:  # noqa: B027
         """Leave the device to the update, until the next `sync`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch.nn.functional import pad
 from melrl.errors import require
 from melrl.policy.backend import fill_gaps, logits_chunk
 from melrl.policy.memory import naming_the_budget
-from melrl.policy.policy import Policy
+from melrl.policy.policy import Policy, require_fit
 from melrl.records import Completion, Tokens
 from melrl.sampling.base import Request, Sampler, Sampling, Tick, text_of
 from melrl.sampling.truncation import left_out
@@ -59,6 +60,8 @@ class LocalSampler(Sampler):
     def sample(self, requests: Sequence[Request], sampling: Sampling, tick: Tick = lambda _: None) -> list[Completion]:
         if not requests:
             return []
+        for request in requests:
+            require_fit(request.prompt, min(sampling.max_new_tokens, request.room), self.policy.context_length)
         waiting = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
         prompts = [requests[index].prompt for index in waiting]
         decoder = self.policy.decoder(prompts, sampling.max_new_tokens)
@@ -80,12 +83,19 @@ class LocalSampler(Sampler):
                 row.logprobs.append(logprob)
                 row.entropy += entropy
                 finished = self._is_finished(row.tokens, stops)
-                if finished or len(row.tokens) == sampling.max_new_tokens:
+                if finished or len(row.tokens) == min(sampling.max_new_tokens, requests[row.index].room):
                     done[row.index] = self._completion(requests[row.index].prompt, row, stops)
             kept = fill_gaps([row.index not in done for row in rows])
             rows = [rows[slot] for slot in kept]
             logits = decoder.advance(kept, [row.tokens[-1] for row in rows])
         return [done[index] for index in range(len(requests))]
+
+    def at_once(self, requests: Sequence[Request], sampling: Sampling) -> int:
+        """Of later turns, as many as the cache holds, since one that it drops has to be read again from its start."""
+        if not requests[0].turn:
+            return len(requests)
+        longest = accumulate((len(request.prompt) + sampling.max_new_tokens for request in requests), max)
+        return max(1, sum(count <= self.policy.cached_rows(length) for count, length in enumerate(longest, start=1)))
 
     def _is_finished(self, tokens: list[int], stops: tuple[str, ...]) -> bool:
         if tokens[-1] in self.policy.prompter.stop_ids:

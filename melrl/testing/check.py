@@ -5,16 +5,20 @@ import json
 import math
 import random
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from melrl.engine.actor import PolicyActor
+from melrl.engine.tasks import Task
 from melrl.engine.teachers import Teachers
 from melrl.engine.update import Update
+from melrl.environments.base import check_settings
+from melrl.errors import require
 from melrl.objectives import Objective
 from melrl.objectives.base import make_plan
 from melrl.policy.backend import Continuation
@@ -23,8 +27,12 @@ from melrl.policy.policy import Policy, PolicySettings
 from melrl.policy.readout import Details
 from melrl.policy.settings import Compute
 from melrl.policy.tiny import write_tiny_model
-from melrl.records import Completion, Problem
-from melrl.rewards import MathReward
+from melrl.problems.loading import read_problems
+from melrl.problems.reading import Needs
+from melrl.prompt_format import PromptFormat
+from melrl.records import Completion, Problem, Status, Verdict
+from melrl.rewards import MathReward, Reward
+from melrl.rewards.base import paid_if_right
 from melrl.testing.scripted import ScriptedSampler
 
 PROBLEMS = [Problem(str(a), f"What is {a} + {70 - a}?", "70") for a in range(11, 19)]
@@ -37,29 +45,70 @@ BATCHES: dict[str, tuple[Sequence[bool], float]] = {
 }
 
 
-def check_objective(objective: Objective) -> None:
+def check_objective(
+    objective: Objective,
+    problems: Any = None,
+    *,
+    environment: Callable[[], Any] | None = None,
+    max_turns: int | None = None,
+    replies: Sequence[str] | None = None,
+) -> None:
     """Raise AssertionError, with the cause, unless the objective is sound on groups of every kind.
 
     It needs a finite loss and gradient, some gradient, the same gradient for any micro-batch split and on a second
     call from the same `state_dict`, and records that JSON can hold. Another tiny model stands in for a teacher.
+
+    Args:
+        objective: It is left in the state that it had.
+        problems: Your own, in any form that `data.train` takes. A script then decides which attempts count as right.
+        environment: Plays each attempt, for up to `max_turns` replies.
+        max_turns: By default 3.
+        replies: What the model says, in a seeded order. By default, sentences that end in an answer of the problems.
     """
+    check_settings("", environment, None, max_turns)
+    require(environment is not None or max_turns is None, "max_turns has no effect without an environment.")
+    task = Task.of(MathReward("last_number"), PromptFormat(instruction=""))
+    if any(each is not None for each in (problems, environment, replies)):
+        task = Task.of(_Ungraded(), PromptFormat(), environment=environment, max_turns=max_turns or 3)
+    own = PROBLEMS if problems is None else read_problems(problems, "train", Needs(False, environment is not None))
     state = copy.deepcopy(objective.state_dict())
     try:
-        _check(objective)
+        _check(objective, _Setting(task, own[: len(PROBLEMS)], replies))
     finally:
         objective.load_state_dict(state)
 
 
-def _check(objective: Objective) -> None:
+class _Setting(NamedTuple):
+    task: Task
+    problems: Sequence[Problem]
+    replies: Sequence[str] | None
+
+
+class _Ungraded(Reward):
+    def grade(self, problems: Sequence[Problem], completions: Sequence[Completion]) -> list[Verdict]:
+        return paid_if_right(Status.WRONG for _ in completions)
+
+
+class _ScriptedGrades(PolicyActor):
+    """Overrides each grade, since no script could win a stranger's task as often as a batch needs."""
+
+    is_right: Callable[[], bool]
+
+    def _grade(self, problems: list[Problem], completions: list[Completion], count: int) -> list[Completion]:
+        verdicts = paid_if_right(Status.RIGHT if self.is_right() else Status.WRONG for _ in completions)
+        return list(map(Completion.graded, completions, verdicts))
+
+
+def _check(objective: Objective, setting: _Setting) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        name = write_tiny_model(folder)
+        name = write_tiny_model(folder, max_position_embeddings=2**16)  # a token is one character
         whole, split = (_StandIns(_policy(name, tokens, 0), _policy(name, tokens, 1)) for tokens in (100_000, 1))
     learns = False
     for batch in BATCHES:
         state, gradients = copy.deepcopy(objective.state_dict()), []
         for models in (whole, whole, split):
             objective.load_state_dict(copy.deepcopy(state))
-            gradients.append(_gradient(objective, models, batch))
+            gradients.append(_gradient(objective, models, batch, setting))
         first, again, in_pieces = gradients
         if not _same(first, again):
             raise AssertionError(
@@ -111,21 +160,29 @@ class _ScoredScript(ScriptedSampler):
         return replace(completion, logprobs=tuple(columns[:, 0].tolist()), entropy=columns[:, 1].mean().item())
 
 
-def _gradient(objective: Objective, teachers: Teachers, batch: str) -> Tensor:
+def _gradient(objective: Objective, teachers: Teachers, batch: str, setting: _Setting) -> Tensor:
     policy = teachers.policy
     pattern, later_rate = BATCHES[batch]
-    rng, problems, group_size = random.Random(0), PROBLEMS[:3], 4
-    scripted = iter([right for right, _ in zip(cycle(pattern), range(len(problems) * group_size))])
+    rng, endless, group_size = random.Random(0), cycle(setting.problems), 4
+    problems = list(islice(endless, 3))
+    scripted = islice(cycle(pattern), len(problems) * group_size)
+    by_script = isinstance(setting.task.reward, _Ungraded)
+
+    def is_right() -> bool:
+        return next(scripted, rng.random() < later_rate)
 
     def reply(prompt: str) -> str:
-        answer = 70 if next(scripted, rng.random() < later_rate) else rng.randrange(20, 60)
-        return f"{'So ' * rng.randrange(4)}it is {answer}."
+        if by_script:
+            answer = rng.choice(setting.problems).answer[:20] or rng.randrange(20, 60)
+        else:
+            answer = 70 if is_right() else rng.randrange(20, 60)
+        return rng.choice(setting.replies) if setting.replies else f"{'So ' * rng.randrange(4)}it is {answer}."
 
     sampler = _ScoredScript(reply, policy.prompter, policy.context_length)
-    sampler.policy = policy
-    actor = PolicyActor(
-        policy, sampler, MathReward("last_number"), "", (0,), 1, group_size, 64, 0.8, cycle(PROBLEMS[3:])
-    )
+    sampler.policy, task, cap = policy, setting.task, max(map(len, setting.replies or [""])) + 64
+    kind = _ScriptedGrades if by_script else PolicyActor
+    actor: Any = kind(policy, sampler, task.reward, "", (0,), 1, group_size, cap, 0.8, endless, tasks={"": task})
+    actor.is_right = is_right
     groups, plan = make_plan(objective, actor.attempt(problems), actor)
     try:
         json.dumps([list(rows) for rows in plan.records.values()])

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from melrl.engine.actor import PolicyActor
+from melrl.engine.tasks import Task
+from melrl.prompt_format import PromptFormat
 from melrl.records import Completion, Problem, Tokens
 from melrl.rewards import MathReward, Reward
+from melrl.rewards.base import NoReward
 from melrl.sampling.base import Request, Sampler, Sampling, Tick
 
 END = 0
@@ -25,25 +28,29 @@ class ScriptedSampler(Sampler):
         self.prompts: list[str] = []
 
     def sample(self, requests: Sequence[Request], sampling: Sampling, tick: Tick) -> list[Completion]:
-        return [self._scored(self._complete(request.prompt, sampling), sampling.temperature) for request in requests]
+        return [self._scored(self._complete(request, sampling), sampling.temperature) for request in requests]
 
     def _scored(self, completion: Completion, temperature: float) -> Completion:
         return replace(completion, logprobs=(-1.0,) * len(completion.tokens), entropy=1.0)
 
-    def _complete(self, prompt: Tokens, sampling: Sampling) -> Completion:
+    def _complete(self, request: Request, sampling: Sampling) -> Completion:
+        prompt, cap = request.prompt, min(sampling.max_new_tokens, request.room)
         self.prompts.append(self.prompter.decode(prompt))
         text = self.reply(self.prompts[-1])
         start, stop = min(((text.index(stop), stop) for stop in sampling.stop if stop in text), default=(None, ""))
         text = text[:start]
         tokens = self.prompter.tokenize(text + stop) + (() if stop else (min(self.prompter.stop_ids),))
-        if len(tokens) <= sampling.max_new_tokens:
+        if len(tokens) <= cap:
             return Completion(text, True, prompt, tokens)
-        tokens = tokens[: sampling.max_new_tokens]
+        tokens = tokens[:cap]
         return Completion(self.prompter.decode(tokens), False, prompt, tokens)
 
 
 class _Characters:
-    """One token for each character, and no template."""
+    """One token for each character, and no template: an environment's text follows the end token as it is."""
+
+    format = PromptFormat(template="{prompt}")
+    stop_strings = ()
 
     stop_ids = frozenset([END])
     thinking_marks = None
@@ -51,8 +58,14 @@ class _Characters:
     def tokenize(self, text: str) -> Tokens:
         return tuple(map(ord, text))
 
-    def encode(self, prompt: str, problem: Problem | None = None) -> Tokens:
-        return self.tokenize(prompt)
+    def encode(self, prompt: Any, problem: Problem | None = None) -> Tokens:
+        return self.tokenize(prompt if isinstance(prompt, str) else "\n".join(each["content"] for each in prompt))
+
+    def escaped_observation(self, text: str) -> str:
+        return text
+
+    def joined(self, pieces: Sequence[str]) -> Tokens:
+        return self.tokenize("".join(pieces))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(map(chr, tokens))
@@ -69,6 +82,7 @@ class ScriptedActor(PolicyActor):
         max_new_tokens: The length cap.
         context_length: The most tokens in a prompt and its reply.
         seed: For `random`.
+        environment: Plays the attempts, for up to `max_turns` replies. With it there is no default reward.
     """
 
     def __init__(
@@ -81,15 +95,21 @@ class ScriptedActor(PolicyActor):
         max_new_tokens: int = 256,
         context_length: int = 100_000,
         seed: int = 0,
+        environment: Callable[[], Any] | None = None,
+        max_turns: int | None = None,
     ) -> None:
         turns = None if callable(replies) else cycle(replies)
         reply = replies if callable(replies) else lambda _: next(cast(Any, turns))
         self._script = ScriptedSampler(reply, _Characters(), context_length)
+        default = NoReward() if environment else MathReward("last_number")
+        prompt = PromptFormat(instruction=None if reward else "")
+        task = Task.of(reward or default, prompt, environment=environment, max_turns=max_turns)
         super().__init__(
             policy=cast(Any, self._script),
             sampler=self._script,
-            reward=reward or MathReward("last_number"),
-            instruction="" if reward is None else reward.instruction,
+            reward=task.reward,
+            instruction=task.instruction,
+            tasks={"": task},
             seed=(seed,),
             step=1,
             group_size=group_size,
@@ -104,4 +124,4 @@ class ScriptedActor(PolicyActor):
         return self._script.prompts
 
     def logprobs(self, completions: Sequence[Completion], *, reference: bool = False) -> list[Tensor]:
-        return [torch.full([len(completion.tokens)], -1.0) for completion in completions]
+        return [-torch.tensor(completion.mask, dtype=torch.float32) for completion in completions]

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -15,15 +16,18 @@ from melrl.engine.actor import PolicyActor
 from melrl.engine.rollouts import Attempts, RolloutEngine, RolloutSettings
 from melrl.engine.settings import Evaluation
 from melrl.engine.step import StepResult
-from melrl.engine.tasks import Task
+from melrl.environments.base import STEP_CONCURRENCY, STEP_TIMEOUT, MakeEnvironment, Tools, check_settings
 from melrl.errors import require, require_at_least
-from melrl.problems import ProblemSet, Source, find_overlap
+from melrl.policy.prompts import Prompter
+from melrl.problems import ProblemSet, Source
 from melrl.prompt_format import PromptFormat
 from melrl.records import Group, Problem
-from melrl.rewards import MathReward, Reward
-from melrl.rewards.function import as_reward
+from melrl.rewards import MathReward
+from melrl.rewards.kinds import is_math
+from melrl.rewards.trl import TrainerState, trainer_state
+from melrl.rewards.weighted import RewardLike, as_reward
 from melrl.training.describe import describe, is_mixture
-from melrl.training.sources import Mixture, TaskSet, check_mixture, report_unused
+from melrl.training.sources import Mixture, Shared, TaskSet, check_mixture, report_unused, settings_of
 from melrl.training.typed import Trainer
 
 logger = logging.getLogger("melrl")
@@ -64,11 +68,16 @@ class RolloutDataModule(LightningDataModule):
         group_size: int = 8,
         max_new_tokens: int = 512,
         temperature: float = 1.0,
-        reward: Reward | Callable[[Problem, str], Any] | None = None,
+        reward: RewardLike | list[RewardLike] | None = None,
         prompt: PromptFormat = PromptFormat(),
         evaluation: Evaluation = Evaluation(),
         keep_overlap: bool = False,
         holdout: int = 0,
+        environment: MakeEnvironment | None = None,
+        tools: Tools | None = None,
+        max_turns: int | None = None,
+        step_timeout: float = STEP_TIMEOUT,
+        step_concurrency: int = STEP_CONCURRENCY,
     ) -> None:
         """The problems, and how rollouts are sampled and graded.
 
@@ -78,14 +87,20 @@ class RolloutDataModule(LightningDataModule):
             validation: The benchmarks, each given like a source of `train`.
             problems_per_step: The batch size, over all ranks together.
             group_size: Rollouts for each problem.
-            max_new_tokens: The length cap of a rollout.
+            max_new_tokens: The length cap of each reply.
             temperature: For rollouts, analyses and replays.
-            reward: A `Reward`, or a `function(problem, text)` that returns a score. By default, MathReward.
+            reward: A `Reward`, a `function(problem, text)` that returns a score, a function of TRL's, or a list of
+                these to sum. By default MathReward, or none with an environment.
             prompt: How a question becomes a prompt.
             evaluation: How validation samples.
             keep_overlap: Train also on problems that stand in a validation set.
             holdout: Keep this many problems of each training source out of training, and validate on them in place of
                 the benchmarks. For choosing settings.
+            environment: An `Environment` class, or any callable that makes one. It answers each reply of an episode.
+            tools: Functions with type hints and docstrings, which the model may call.
+            max_turns: The most replies in an episode. By default 10.
+            step_timeout: Seconds for one call of an environment or a tool.
+            step_concurrency: The most such calls that a rank has in progress.
         """
         super().__init__()
         limits.require_within("data.problems_per_step", problems_per_step, 1, limits.PROBLEMS_PER_STEP)
@@ -96,17 +111,31 @@ class RolloutDataModule(LightningDataModule):
         require(0 < temperature < math.inf, f"data.temperature must be positive, not {temperature}.")
         require(type(validation) in (list, tuple), "data.validation is a list of sources, even for one benchmark.")
         require_at_least("data.holdout", holdout, 0)
+        check_settings("data.", environment, tools, max_turns)
+        require(0 < step_timeout <= threading.TIMEOUT_MAX, f"data.step_timeout must be positive, not {step_timeout}.")
+        limits.require_within("data.step_concurrency", step_concurrency, 1, limits.ROLLOUTS_PER_STEP)
         self.train = train
         self.validation = validation
         self.problems_per_step = problems_per_step
         self.group_size = group_size
         self.max_new_tokens = max_new_tokens
         self.temperature = temperature
-        self.reward = as_reward(reward or MathReward())
         self.prompt = prompt
         self.evaluation = evaluation
         self.keep_overlap = keep_overlap
         self.holdout = holdout
+        self.environment, self.tools, self.max_turns = environment, tools, max_turns
+        self.step_timeout, self.step_concurrency = step_timeout, step_concurrency
+        settings = [self, *map(settings_of, (*self.training_sources, *validation))]
+        has_environment = any(each and each.environment for each in settings)
+        self.reward = as_reward(reward) if reward is not None else None if has_environment else MathReward()
+        chosen = (max_turns, step_timeout, step_concurrency) != (None, STEP_TIMEOUT, STEP_CONCURRENCY)
+        require(
+            not chosen or has_environment or any(each and each.tools for each in settings),
+            "data.max_turns, step_timeout and step_concurrency have no effect without data.environment or data.tools.",
+        )
+        self.needs_rollouts = True  # the module sets it, from its objective
+        self.only_questions = False  # a checkpoint of format 1 or 2 sets it: see `problems.reading.Needs`
         self.steps_to_probe: Callable[[], range] | None = None
         self.training_sets: list[TaskSet] = []
         self.validation_sets: dict[str, TaskSet] = {}
@@ -129,8 +158,12 @@ class RolloutDataModule(LightningDataModule):
         return Mixture(self.training_sets)
 
     @property
+    def shared(self) -> Shared:
+        return Shared(self.reward, self.prompt, self.environment, self.tools, self.max_turns, self.only_questions)
+
+    @property
     def instruction(self) -> str:
-        return Task.of(self.reward, self.prompt).instruction
+        return self.shared.task().instruction
 
     @property
     def trained_format(self) -> PromptFormat:
@@ -139,15 +172,13 @@ class RolloutDataModule(LightningDataModule):
             return replace(self.prompt, instruction=self.instruction)
         first = self.training_sets[0]
         whole = replace(first.task.own_format or self.prompt, instruction=first.task.instruction)
-        if (verbatim := first.problems[0].verbatim) is None:
-            return whole
-        if not verbatim.messages:
+        problem = first.problems[0]
+        if problem.verbatim and not problem.messages:
             return PromptFormat(instruction="", template="{prompt}", stop=whole.stop)
-        opening = verbatim.messages[0]
-        shared = all(each.verbatim and each.verbatim.messages[:1] == (opening,) for each in first.problems)
-        return replace(
-            whole, instruction="", system=opening["content"] if shared and opening["role"] == "system" else None
-        )
+        whole = replace(whole, instruction="", system=None) if problem.verbatim else whole
+        system = [each for each in problem.messages[:1] if each["role"] == "system"]
+        shared = system and all([*each.messages[:1]] == system for each in first.problems)
+        return replace(whole, system=system[0]["content"]) if shared else whole
 
     @property
     def validation_tokens(self) -> int:
@@ -162,7 +193,7 @@ class RolloutDataModule(LightningDataModule):
         """Reads the problems before the model is loaded, so that a mistake in them shows at once."""
         self.training_sets, self.validation_sets = [], {}
         for source in self.validation:
-            benchmark = TaskSet.load(source, "test", self.reward, self.prompt)
+            benchmark = TaskSet.load(source, "test", self.shared)
             require(
                 benchmark.name not in (*self.benchmarks, "average"),
                 f"The benchmark name {benchmark.name!r} is taken. Give the source another `name`.",
@@ -179,36 +210,62 @@ class RolloutDataModule(LightningDataModule):
         if self.benchmarks and self.trainer is not None:
             # Otherwise, EarlyStopping and ModelCheckpoint may wait for the end of an epoch that has none.
             self.trainer.check_val_every_n_epoch = None
-        report_unused(self.training_sets, [*self.validation_sets.values()], self.reward, self.prompt)
+        report_unused(self.training_sets, [*self.validation_sets.values()], self.shared)
+
+    def read_as(self, only_questions: bool, stage: str) -> bool:
+        """Read the problems as a checkpoint's run did, if `setup` has not. Returns whether they were read again."""
+        if only_questions == self.only_questions:
+            return False
+        self.only_questions = only_questions
+        self.setup(stage)
+        return True
+
+    def load_for_training(self, source: Any) -> TaskSet:
+        loaded = TaskSet.load(source, "train", self.shared, graded=self.needs_rollouts)
+        is_asked_so = loaded.problems.answer_column and (self.validation or self.holdout)
+        if self.needs_rollouts or is_asked_so or not is_math(loaded.task.reward):
+            return loaded
+        # Given replies may be about anything, so the maths instruction is only for those that validation resembles.
+        instruction = (loaded.task.own_format or self.prompt).instruction or ""
+        return replace(loaded, task=replace(loaded.task, instruction=instruction))
 
     def _load_training_sets(self) -> None:
         require(self.train is not None, "There is nothing to train on: set data.train.")
-        sets = [TaskSet.load(source, "train", self.reward, self.prompt) for source in self.training_sources]
+        if not self.needs_rollouts and (self.group_size, self.temperature) != (8, 1):
+            logger.warning("The objective samples nothing, so data.group_size and data.temperature are unused.")
+        sets = [*map(self.load_for_training, self.training_sources)]
         require(is_mixture(self.train) or not sets[0].source.weight, "A `weight` is for a list of training sources.")
         check_mixture(sets)
-        sets = [replace(each, problems=self._without_overlap(each.problems)) for each in sets]
+        sets = [*map(self._without_overlap, sets)]
         if self.holdout:  # after the benchmarks have taken their problems out, so that none of those is held out
             sets, held_out = map(list, zip(*(each.hold_out(self.holdout) for each in sets), strict=True))
             self.validation_sets = {each.name: each for each in held_out}
-            sets = [replace(each, problems=self._without_overlap(each.problems)) for each in sets]
+            sets = [*map(self._without_overlap, sets)]
         self.training_sets = sets
 
-    def _without_overlap(self, problems: ProblemSet) -> ProblemSet:
-        for name, benchmark in self.benchmarks.items():
-            if overlap := find_overlap(problems, benchmark):
+    def _without_overlap(self, train: TaskSet) -> TaskSet:
+        for name, benchmark in self.validation_sets.items():
+            if overlap := train.overlap(benchmark):
                 fate = "kept, so its scores are inflated" if self.keep_overlap else "left out of training"
                 logger.warning("%d training problems also stand in %s, and are %s.", len(overlap), name, fate)
-                problems = problems if self.keep_overlap else problems.without(overlap, f"also in {name}")
-        require(len(problems) > 0, f"No training problem is left without data.keep_overlap. {problems.summary()}")
-        return problems
+                if not self.keep_overlap:
+                    train = replace(train, problems=train.problems.without(overlap, f"also in {name}"))
+        left = train.problems
+        require(len(left) > 0, f"No training problem is left without data.keep_overlap. {left.summary()}")
+        return train
 
     def teardown(self, stage: str) -> None:
         rewards = [self.reward, *(each.task.reward for each in (*self.training_sets, *self.validation_sets.values()))]
-        for reward in {id(reward): reward for reward in rewards}.values():
+        for reward in {id(reward): reward for reward in rewards if reward is not None}.values():
             reward.close()
 
     def on_exception(self, exception: BaseException) -> None:
         RolloutDataModule.teardown(self, "")  # not a subclass's, which Lightning calls only after a whole stage
+
+    def check_formats(self, prompter: Prompter) -> None:
+        """Refuse or warn of a set that does not suit the model's template, before its weights are loaded."""
+        for each in (*self.training_sets, *self.validation_sets.values()):
+            each.check_format(prompter)
 
     def connect(self, engine: RolloutEngine) -> None:
         """Take the started engine that will make the rollouts, and check the problems against its model."""
@@ -221,9 +278,8 @@ class RolloutDataModule(LightningDataModule):
             f"data.evaluation.max_new_tokens={self.validation_tokens} leaves no room for a prompt in the model's "
             f"context of {context} tokens.",
         )
-        for each in (*self.training_sets, *self.validation_sets.values()):
-            each.check_format(prompter)
-        self.training_sets = [each.fitting(prompter, context, self.max_new_tokens) for each in self.training_sets]
+        room = self.max_new_tokens if self.needs_rollouts else 1
+        self.training_sets = [each.fitting(prompter, context, room) for each in self.training_sets]
         for name, each in self.validation_sets.items() if not self.trainer.predicting else ():
             if too_long := each.longer_than(context - self.validation_tokens, prompter):
                 rows = each.problems.rows_of(too_long, "too long")
@@ -251,7 +307,7 @@ class RolloutDataModule(LightningDataModule):
         step = batch if self.trainer.predicting else self.trainer.global_step + 1
         problems, spare = self.mixture.step(self.problems_per_step, self._engine.seed, step)
         settings = self._settings(self.training_sets, self.max_new_tokens, self.temperature)
-        return Rollouts(*self._engine.roll_out(problems, spare, settings, step))
+        return Rollouts(*self._engine.roll_out(problems, spare, settings, step, self.needs_rollouts))
 
     def attempt(self, batch: Benchmarks, step: int) -> dict[str, Attempts]:
         """Each benchmark's graded groups."""
@@ -259,5 +315,10 @@ class RolloutDataModule(LightningDataModule):
         return self._engine.evaluate(batch.problems, settings, self.evaluation, step)
 
     def _settings(self, sets: Iterable[TaskSet], max_new_tokens: int, temperature: float) -> RolloutSettings:
-        tasks = {each.name: each.task for each in sets}
-        return RolloutSettings(tasks, self.reward, self.instruction, self.group_size, max_new_tokens, temperature)
+        trainer_state.set(TrainerState(self.trainer.global_step, self.trainer.max_steps))
+        other = self.shared.task()
+        tasks = {"": other} | {each.name: each.task for each in sets}
+        sampling = self.group_size, max_new_tokens, temperature
+        return RolloutSettings(
+            tasks, other.reward, other.instruction, *sampling, self.step_timeout, self.step_concurrency
+        )

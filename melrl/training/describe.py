@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from datetime import timedelta
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from melrl.credentials import hidden, is_secret, note_secrets
+from melrl.environments import Environment
 from melrl.problems import ProblemSet, Source
 from melrl.runs.fingerprints import IN_PYTHON
 from melrl.training import internals
@@ -52,7 +53,7 @@ def evaluation_of(data: RolloutDataModule) -> dict[str, Any]:
         "top_k": data.evaluation.top_k,
         "max_new_tokens": data.validation_tokens,
         "prompt": {**describe(data.prompt), "instruction": data.instruction},
-        "reward": describe(data.reward),
+        **describe({name: getattr(data, name) for name in ("reward", "environment", "tools", "max_turns")}),
     }
 
 
@@ -97,6 +98,9 @@ def walk(value: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
     elif isinstance(value, Mapping):
         for name, item in value.items():
             yield from () if is_secret(name, describe(item, reveal=True)) else walk(item, f"{key}.{name}")
+    elif recipe := _recipe(value):
+        yield key, recipe.func, _import_path(recipe.func)
+        yield from walk(recipe.keywords, key)
     else:
         yield key, value, (spec := describe(value))
         if isinstance(spec, dict):
@@ -180,6 +184,8 @@ def _plain(value: Any, reveal: bool) -> Any:
         return sorted((_plain(item, reveal) for item in value), key=repr)
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar
         return value.item()
+    if recipe := _recipe(value):
+        return {"class_path": _import_path(recipe.func), "init_args": _plain(recipe.keywords, reveal)}
     if inspect.isroutine(value) or inspect.isclass(value):
         return _import_path(value)
     if not inspect.isfunction(type(value).__init__) and type(value).__new__ is not object.__new__:
@@ -191,6 +197,15 @@ def _plain(value: Any, reveal: bool) -> Any:
     passed_on = getattr(value, PARSED_ARGUMENTS, None) or internals.kept_arguments(value).get("kwargs", {})
     others = {name: _plain(item, reveal) for name, item in passed_on.items() if name not in parameters(kind)}
     return spec | ({"dict_kwargs": others} if others else {})
+
+
+def _recipe(value: Any) -> partial[Any] | None:
+    """An environment's class with all its arguments, as a config names them. Any other value gives None."""
+    made = value if isinstance(value, partial) else partial(value) if inspect.isclass(value) else None
+    if made is None or made.args or not (inspect.isclass(made.func) and issubclass(made.func, Environment)):
+        return None
+    defaults = {name: each for name, each in default_arguments(made.func).items() if not is_secret(name, each)}
+    return partial(made.func, **defaults | made.keywords)
 
 
 def is_mixture(train: Any) -> bool:

@@ -1,7 +1,7 @@
 """Opening a run's folder: a new one, or an old one rewound to its last checkpoint."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,8 @@ from melrl.training.checkpoints import (
 )
 from melrl.training.describe import defaults_of, environment, evaluation_of
 from melrl.training.fingerprints import of_code
-from melrl.training.typed import PolicyModule, Trainer
+from melrl.training.module import RunStart
+from melrl.training.typed import PolicyModule, RolloutDataModule, Trainer
 
 logger = logging.getLogger("melrl")
 
@@ -50,13 +51,16 @@ class RunFolder:
             for each in _wandb_loggers(trainer):
                 internals.continue_wandb_run(each, each.version or run_id)
 
-    def saved_policy(self, trainer: Trainer) -> dict[str, Any] | None:
-        """The checkpoint's policy, for `setup` to build, since Lightning reads the checkpoint only after that."""
+    def run_start(self, trainer: Trainer, data: RolloutDataModule, place: Callable[[], Path | None]) -> RunStart:
+        """What `setup` needs to know of the checkpoint, since Lightning reads that only afterwards."""
         file, ranks = self.checkpoint, Ranks(trainer.global_rank, trainer.world_size)
+        data.only_questions = False
         if file is None:
-            return None
+            return RunStart(self.config, None, place)
         checkpoint: dict[str, Any] = ranks.from_first(lambda: read_checkpoint(file) | _NOT_YET)
-        return checkpoint["policy"] if holds_all_weights(checkpoint) else policy_state(checkpoint)  # read those once
+        data.only_questions = checkpoint.get("only_questions", True)
+        policy = checkpoint["policy"] if holds_all_weights(checkpoint) else policy_state(checkpoint)  # read those once
+        return RunStart(self.config, policy, place)
 
     def place(self, trainer: Trainer, module: PolicyModule) -> Path | None:
         """The folder, on rank 0. One that was not given is created as late as it can be."""

@@ -19,6 +19,7 @@ from melrl.errors import require
 from melrl.objectives import MEL, Objective
 from melrl.objectives.base import make_plan, teachers_of, with_parts
 from melrl.policy.policy import Policy
+from melrl.policy.published import load_prompter
 from melrl.policy.settings import Compute, Dtype, Lora, PolicySettings, Quantization, check_combination, check_sampler
 from melrl.policy.sharding import local
 from melrl.problems.problem_set import digest
@@ -41,6 +42,7 @@ from melrl.training.loader import Origin, PolicyLoader, State, Target, as_module
 from melrl.training.logs import as_float64_tensors
 from melrl.training.objective_state import ObjectiveState
 from melrl.training.rebuild import rebuild
+from melrl.training.starting import RunToStartFrom
 from melrl.training.strategy import mesh_of
 from melrl.training.typed import Trainer
 
@@ -73,7 +75,7 @@ class PolicyModule(LightningModule):
         """The model, and how it learns.
 
         Args:
-            name: A causal language model's hub name or folder.
+            name: A causal language model's hub name or folder. Or a run folder, to start from its last weights.
             objective: MEL (the default), GRPO, another shipped objective, or your own, as my_file.MyObjective.
             adapter: A PEFT LoRA adapter to start from. It keeps its own shape, and is also the reference.
             quantization: Load the base through bitsandbytes.
@@ -87,6 +89,14 @@ class PolicyModule(LightningModule):
         objective = objective or MEL()
         require(isinstance(objective, Objective), f"objective must be an instance, such as GRPO(), not {objective!r}.")
         require(isinstance(sampler, Sampler | None), f"sampler must be an instance, such as VLLM(), not {sampler!r}.")
+        self.start_run = RunToStartFrom.at(name, lora)
+        if self.start_run is not None:
+            require(adapter is None, f"{name} is a run, whose weights model.adapter would replace. Give only one.")
+            name, adapter, quantization = (
+                self.start_run.name,
+                self.start_run.adapter,
+                quantization or self.start_run.quantization,
+            )
         check_combination(lora, adapter, quantization, sharded=False)
         self.automatic_optimization = False
         self.name = os.path.expanduser(name)
@@ -148,8 +158,9 @@ class PolicyModule(LightningModule):
         batch.result = step_result(batch.groups, plan, metrics | self.counters.metrics(), self._logged_names)
         self._logged_names = list(batch.result.metrics)
         values = as_float64_tensors(batch.result.metrics, self.device)
-        self.log("train/reward", values.pop("train/reward"), prog_bar=True)
-        self.log_dict(values)
+        headline = "train/reward" if "train/reward" in values else "train/loss"
+        self.log(headline, values[headline], prog_bar=True)
+        self.log_dict({name: value for name, value in values.items() if name != headline})
         optimization.step_schedulers(self)
         return {"loss": values["train/loss"]}
 
@@ -183,9 +194,19 @@ class PolicyModule(LightningModule):
             self.counters = Counters()
             self._objective_state.reset()
 
+    def export_start(self) -> None:
+        """If `name` was a run, write out its weights, to which `name` or `adapter` now points."""
+        if self.start_run is not None:
+            self.start_run.export()
+
     def configure_callbacks(self) -> list[Callback]:
         """Bring the callbacks that any Trainer needs. They use the engine in their `setup`, which precedes ours."""
         flags.check_trainer(self.trainer)
+        require(
+            isinstance(self.trainer.datamodule, RolloutDataModule),
+            "A PolicyModule needs datamodule=RolloutDataModule(...).",
+        )
+        self.trainer.datamodule.needs_rollouts = self.objective.needs_rollouts or self.trainer.predicting
         self.engine = RolloutEngine(self.sampler or LocalSampler())
         present = set(map(type, self.trainer.callbacks))  # melrl.Trainer has these two already, ahead of its recorder
         early = [kind() for kind in (Signals, optimization.Schedulers) if kind not in present]
@@ -194,7 +215,6 @@ class PolicyModule(LightningModule):
     def setup(self, stage: str) -> None:
         """Load the policy and start sampling. A module goes on from its weights, unless a checkpoint replaces them."""
         trainer, engine, data = self.trainer, self.engine, self.trainer.datamodule
-        require(isinstance(data, RolloutDataModule), "A PolicyModule needs datamodule=RolloutDataModule(...).")
         start, self._next_start = self._next_start or RunStart(run_config(self, data, global_seed())), None
         engine.seed, engine.ranks = start.config["seed_everything"], Ranks(trainer.global_rank, trainer.world_size)
         self._run_folder, self._logged_names = start.run_folder, []
@@ -207,7 +227,10 @@ class PolicyModule(LightningModule):
         settings = self._policy_settings(data.prompt, max(data.max_new_tokens, data.validation_tokens))
         strategy = trainer.strategy
         self.loader.target = Target(settings, strategy.root_device, stage, mesh_of(strategy), engine.seed)
-        self._load_policy(start.policy or self.loader.current_state())
+        self.export_start()
+        state = start.policy or self.loader.current_state()
+        data.check_formats(load_prompter(self.name, self.adapter, data.prompt, state and state.get("tokenizer", {})))
+        self._load_policy(state)
         self._start_sampling()
         # Not save_hyperparameters, which would log objects and deep-copy the problems.
         for each in trainer.loggers if trainer.enable_autolog_hparams else ():
@@ -232,6 +255,8 @@ class PolicyModule(LightningModule):
                 f"data.group_size must be at least {part.min_group_size}, the min_group_size of {type(part).__name__}, "
                 "which compares a problem's attempts.",
             )
+            for each in self.trainer.datamodule.training_sets:
+                part.check(each.problems)
         sampler = self.engine.sampler
         check_sampler(self.quantization, sampler.remote)
         self.engine.ranks.gather(partial(sampler.check, self.lora is None))
@@ -281,13 +306,18 @@ class PolicyModule(LightningModule):
         checkpoint["teachers"] = self.teachers.fingerprints
         checkpoint["hyper_parameters"] = arguments_of(self)
         checkpoint["prompt"] = describe(data.trained_format)
+        checkpoint["only_questions"] = data.only_questions
         checkpoint["max_new_tokens"] = data.validation_tokens
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stage, seed = self.loader.target.stage, self.engine.seed
         self._load_policy(checkpoints.policy_state(checkpoint))
-        if stage is not None and self.engine.policy is None:  # the checkpoint needed another policy than `setup`'s
-            self._start_sampling()
+        if stage is not None:
+            read_again = self.trainer.datamodule.read_as(checkpoint.get("only_questions", True), stage)
+            if self.engine.policy is None:  # the checkpoint needed another policy than `setup`'s
+                self._start_sampling()
+            elif read_again:
+                self.trainer.datamodule.connect(self.engine)
         if "shards" in checkpoint:
             shards.fill_in(checkpoint, self.policy.parameters, optimizers=stage == "fit")
         if stage == "fit":

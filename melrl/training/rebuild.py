@@ -6,11 +6,13 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_loader
 
 from melrl.credentials import HIDDEN, holds_hidden
+from melrl.environments import Environment
 from melrl.errors import MelrlError, require
 from melrl.training.describe import PARSED_ARGUMENTS, default_arguments, parameters
 from melrl.training.fingerprints import is_users
@@ -33,6 +35,10 @@ def create(kind: type, *args: Any, **kwargs: Any) -> Any:
     lacking = [name for name, value in kwargs.items() if holds_hidden(value)]
     if any(kwargs.pop(name) != HIDDEN for name in lacking):
         raise MissingSecret(kind, lacking)
+    if issubclass(kind, Environment):  # each episode makes its own
+        if needed := [name for name in lacking if name not in default_arguments(kind)]:
+            raise MissingSecret(kind, needed)
+        return partial(kind, *args, **kwargs)
     try:
         instance = kind(*args, **kwargs)
     except Exception as error:

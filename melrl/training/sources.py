@@ -5,28 +5,53 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from melrl.credentials import without_secrets
 from melrl.engine.step import rollout_metrics
 from melrl.engine.streams import index_at, spare_indices, step_indices, turns
 from melrl.engine.tasks import Task
+from melrl.environments.base import Tools
 from melrl.errors import require
 from melrl.policy.prompts import Prompter
-from melrl.problems import ProblemSet, Source
+from melrl.policy.turns import check_tools
+from melrl.problems import ProblemSet, Source, find_overlap
 from melrl.problems.loading import for_math, read_problems
+from melrl.problems.overlap import find_same_episodes
 from melrl.problems.problem_set import digest
+from melrl.problems.reading import Needs
 from melrl.prompt_format import PromptFormat
-from melrl.records import Group, Problem
-from melrl.rewards import MathReward, MathVerifyReward, Reward, WeightedReward
-from melrl.rewards.function import as_reward
+from melrl.records import Group, Problem, Verbatim
+from melrl.rewards import MathReward, Reward, TRLReward, WeightedReward
+from melrl.rewards.base import NoReward
+from melrl.rewards.kinds import MATH_REWARDS, is_math, parts_of
+from melrl.rewards.weighted import as_reward
 from melrl.training.describe import choices_in, describe
 from melrl.training.fingerprints import of_code, of_columns
 
 logger = logging.getLogger("melrl")
 
 _BY_SOURCE = ("reward", "right", "finished", "length", "mixed_groups")
-_MATH_REWARDS = (MathReward, MathVerifyReward)
+
+
+class Shared(NamedTuple):
+    """The data's settings, which a source takes unless it has its own. `reward` is None where none was given."""
+
+    reward: Reward | None
+    prompt: PromptFormat = PromptFormat()
+    environment: Any = None
+    tools: Tools | None = None
+    max_turns: int | None = None
+    only_questions: bool = False
+
+    def task(self, source: Source | None = None) -> Task:
+        own = {name: getattr(source, name, None) for name in ("reward", "environment", "tools", "max_turns")}
+        reward, environment, tools, max_turns = (
+            getattr(self, name) if own[name] is None else own[name] for name in own
+        )
+        if reward is None:
+            reward = MathReward() if environment is None else NoReward()
+        return Task.of(as_reward(reward), self.prompt, source.prompt if source else None, environment, tools, max_turns)
 
 
 @dataclass(frozen=True)
@@ -38,40 +63,57 @@ class TaskSet:
     source: Source
 
     @classmethod
-    def load(cls, source: Any, split: str, reward: Reward, prompt: PromptFormat) -> "TaskSet":
-        problems = read_problems(source, split).as_written()
-        source = problems.source
-        if source.reward is not None:
-            reward = as_reward(source.reward)
-        unanswered = [problem.id for problem in problems if not problem.answer]
-        if unanswered and any(isinstance(each, _MATH_REWARDS) for each in _parts(reward)):
+    def load(cls, given: Any, split: str, shared: Shared, graded: bool = True) -> "TaskSet":
+        """Read a source as its task needs it. One that is not `graded` only shows replies, and needs no answers."""
+        task = shared.task(settings_of(given))
+        reward, episodes = task.reward, task.environment is not None
+        needs = Needs(is_math(reward) and graded, episodes, shared.only_questions and not task.is_episodic)
+        problems = read_problems(given, split, needs).as_written()
+        source, decider = problems.source, reward
+        while isinstance(decider, WeightedReward):
+            decider = decider.rewards[decider.correct_by]
+        if is_math(reward) or needs.only_questions or source.clean_up:
+            problems = for_math(problems, decider.answer_format if graded and isinstance(decider, MathReward) else None)
+        if _is_trls_text(problems, task, shared.prompt):
+            problems = problems.with_problems(
+                replace(each, verbatim=Verbatim(special_tokens=True)) for each in problems
+            )
+        if needs.math and (unanswered := [problem.id for problem in problems if not problem.answer]):
             require(
                 len(unanswered) < len(problems),
                 f"{problems.origin} has no answers for {type(reward).__name__} to compare with. Name their column with "
                 "`answer`, or give the task a reward of its own.",
             )
             problems = problems.without(unanswered, "with no answer")
-        decider = reward
-        while isinstance(decider, WeightedReward):
-            decider = decider.rewards[decider.correct_by]
-        problems = for_math(problems, decider.answer_format) if isinstance(decider, MathReward) else problems
-        return cls(problems, Task.of(reward, prompt, source.prompt), source)
+        require(
+            task.is_episodic or source.max_turns is None,
+            f"{source.path}: max_turns has no effect without an environment or tools.",
+        )
+        return cls(problems, task, source)
 
     @property
     def name(self) -> str:
         return self.problems.name
 
+    @property
+    def _own_code(self) -> dict[str, Any]:
+        source = self.source
+        return {"reward": source.reward and self.task.reward, "environment": source.environment, "tools": source.tools}
+
     def summary(self, reveal: bool = False) -> dict[str, Any]:
         """Name, size, and a hash of the problems and the source's settings. Format 2 hashed `reveal`ed secrets."""
-        own = describe({"reward": self.source.reward and self.task.reward, "prompt": self.source.prompt}, reveal)
+        own = describe(self._own_code | {"prompt": self.source.prompt, "max_turns": self.source.max_turns}, reveal)
         own = choices_in(own if reveal else without_secrets(own))
         fingerprint = digest(self.problems.fingerprint + json.dumps(own)) if own else self.problems.fingerprint
         return {"name": self.name, "problems": len(self.problems), "fingerprint": fingerprint}
 
     def fingerprints(self, key: str) -> dict[str, str]:
-        """Hashes of its own reward's code and, unless the reward is known to read none, of the other columns."""
-        code = of_code(self.source.reward and self.task.reward, f"{key}.reward")
-        covered = self.source.exact or all(type(each) in _MATH_REWARDS for each in _parts(self.task.reward))
+        """Hashes of its own code and, unless the task is known to read none, of the other columns."""
+        code = of_code(self._own_code, key)
+        reads_none = not self.task.environment and all(
+            type(each) in MATH_REWARDS for each in parts_of(self.task.reward)
+        )
+        covered = self.source.exact or reads_none
         return code if covered else code | {f"{key}.columns": of_columns(self.problems)}
 
     def hold_out(self, count: int) -> tuple["TaskSet", "TaskSet"]:
@@ -83,9 +125,16 @@ class TaskSet:
         held = replace(held, name=name, _problems=tuple(replace(problem, source=name) for problem in held))
         return replace(self, problems=self.problems.without(ids[:count], "held out")), replace(self, problems=held)
 
+    def overlap(self, benchmark: "TaskSet") -> list[str]:
+        has_secrets = self.task.environment or benchmark.task.environment
+        return (find_same_episodes if has_secrets else find_overlap)(self.problems, benchmark.problems)
+
     def check_format(self, prompter: Prompter) -> None:
         """Refuse or warn of a prompt format that does not suit the model."""
-        self.task.encode(prompter, first := self.problems[0])
+        first = self.problems[0]
+        if self.task.tools:
+            check_tools(self.task.prompter(prompter), first)
+        self.task.encode(prompter, first)
         is_text = first.verbatim and not (first.verbatim.messages or first.verbatim.special_tokens)
         if is_text and prompter.tokenizer.chat_template:
             logger.warning(
@@ -111,10 +160,19 @@ class TaskSet:
         return replace(self, problems=problems)
 
 
-def _parts(reward: Reward) -> list[Reward]:
-    if isinstance(reward, WeightedReward):
-        return [part for each in reward.rewards.values() for part in _parts(each)]
-    return [reward]
+def _is_trls_text(problems: ProblemSet, task: Task, shared: PromptFormat) -> bool:
+    """Whether it has TRL's `prompt` of text, which is all that the model reads, and nothing asks for more."""
+    whole = task.own_format or shared
+    is_text = problems.question_column == "prompt" and not problems.source.exact and not problems[0].messages
+    is_bare = not (
+        task.instruction or whole.system or whole.template or whole.template_args or problems.source.clean_up
+    )
+    return is_text and is_bare and any(isinstance(part, TRLReward) for part in parts_of(task.reward))
+
+
+def settings_of(given: Any) -> Source | None:
+    """The settings that a source brings, which a name or plain rows do not."""
+    return given.source if isinstance(given, ProblemSet) else given if isinstance(given, Source) else None
 
 
 def check_mixture(sets: Sequence[TaskSet]) -> None:
@@ -166,25 +224,25 @@ class Mixture:
         metrics: dict[str, float | None] = {}
         for name in self.names if len(self.sets) > 1 else ():
             own = [group for group in groups if group.problem.source == name]
-            values = rollout_metrics(own) if own else {}
+            values = rollout_metrics(own)
             metrics[f"train/source/{name}/problems"] = len(own)
             metrics |= {f"train/source/{name}/{key}": values.get(key) for key in _BY_SOURCE}
         return metrics
 
 
-def report_unused(
-    train: Sequence[TaskSet], validation: Sequence[TaskSet], reward: Reward, prompt: PromptFormat
-) -> None:
+def report_unused(train: Sequence[TaskSet], validation: Sequence[TaskSet], shared: Shared) -> None:
     """Warn of settings that reach no problem, and of a benchmark that is not posed as its training set is."""
-    sets = [*train, *validation]
+    sets, prompt = [*train, *validation], shared.prompt
     for name in ("system", "instruction", "template"):
         takers = [each for each in sets if not each.source.verbatim and getattr(each.source.prompt, name, None) is None]
         if getattr(prompt, name) and not takers:
             logger.warning("data.prompt.%s reaches no problem: every source is verbatim, or sets its own.", name)
-    if type(reward) is not MathReward and all(each.source.reward is not None for each in sets):
-        logger.warning("data.reward grades no problem: every source has a reward of its own.")
+    for name in ("reward", "environment", "tools", "max_turns"):
+        given = getattr(shared, name)
+        if given and type(given) is not MathReward and all(getattr(each.source, name) is not None for each in sets):
+            logger.warning("data.%s reaches no problem: every source has its own.", name)
     for benchmark in validation:
         alike = [each.source for each in train if each.source.path == benchmark.source.path]
-        for name in ("reward", "prompt", "verbatim", "template"):
+        for name in ("reward", "prompt", "verbatim", "template", "environment", "tools"):
             if alike and all(getattr(each, name) for each in alike) and not getattr(benchmark.source, name):
                 logger.warning("%s has `%s` set for training, and not for validation.", benchmark.source.path, name)

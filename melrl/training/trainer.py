@@ -162,7 +162,7 @@ class Trainer(typed.Trainer):
                 setattr(self, name, value)
             self._connect_ranks(model)
             folder.open(self, "predict", ckpt_path and str(ckpt_path), config)
-            model.prepare(RunStart(config, folder.saved_policy(self), lambda: out), afresh=False)
+            model.prepare(folder.run_start(self, data, lambda: out), afresh=False)
             checkpoint = folder.checkpoint and folder.checkpoint.absolute()
             super().predict(model, datamodule=data, ckpt_path=checkpoint, return_predictions=False)
 
@@ -201,8 +201,7 @@ class Trainer(typed.Trainer):
                 self._connect_ranks(model)  # now, since only rank 0 knows whether there is a checkpoint
                 folder.open(self, stage, ckpt_path and str(ckpt_path), config)
                 checkpoint = folder.checkpoint and folder.checkpoint.absolute()
-                start = RunStart(config, folder.saved_policy(self), partial(folder.place, self, model))
-                model.prepare(start, afresh=stage == "fit")
+                model.prepare(folder.run_start(self, data, partial(folder.place, self, model)), afresh=stage == "fit")
             if stage == "fit":
                 super().fit(model, datamodule=data, ckpt_path=checkpoint)
             else:

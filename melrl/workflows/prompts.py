@@ -5,9 +5,7 @@ from functools import partial
 
 from melrl.config.cli import parse, to_arguments
 from melrl.errors import require
-from melrl.policy.loading import load_config
-from melrl.policy.prompts import Prompter
-from melrl.policy.published import load_tokenizer, tokenizer_files
+from melrl.policy.published import load_prompter
 from melrl.problems import ProblemSet, Source
 from melrl.training.sources import TaskSet
 
@@ -15,14 +13,14 @@ from melrl.training.sources import TaskSet
 def prompts_of(configs: Sequence[str], source: Source | None) -> Iterator[tuple[ProblemSet, Iterator[tuple[str, int]]]]:
     """The problems of each source of the configs, or of `source`, with each prompt's text and number of tokens."""
     parsed = parse("plan", to_arguments(configs, None, None))
-    data, name = parsed.datamodule, parsed.model.name
+    data, model = parsed.datamodule, parsed.model
+    data.needs_rollouts = model.objective.needs_rollouts
+    model.export_start()
     own = [*((each, "train") for each in data.training_sources), *((each, "test") for each in data.validation)]
     require(bool(own or source), "The config has no data.train or data.validation. Give a SOURCE.")
-    prompter = Prompter(
-        load_tokenizer(name, tokenizer_files(name, parsed.model.adapter)), data.prompt, load_config(name)
-    )
+    prompter = load_prompter(model.name, model.adapter, data.prompt, None)
     for each, split in [(source, "train")] if source else own:
-        task_set = TaskSet.load(each, split, data.reward, data.prompt)
+        task_set = data.load_for_training(each) if split == "train" else TaskSet.load(each, split, data.shared)
         task_set.check_format(prompter)
         prompts = map(partial(task_set.task.encode, prompter), task_set.problems)
         yield task_set.problems, ((prompter.decode(tokens), len(tokens)) for tokens in prompts)

@@ -45,10 +45,9 @@ def test_dapos_instruction_is_removed_and_its_escapes_are_mended():
         ("b", {"value": 4}, "a record"),
         ("b \ud83d", "4", "Unicode"),
         (None, "4", "no question"),
-        ([{"role": "user", "content": "a"}, {"role": "user", "content": "b"}], "4", "several user messages"),
         ([{"role": "user", "content": [{"type": "image"}]}], "4", "not all text"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_an_unusable_row_is_dropped_with_its_reason(question, solution, reason):
     problems = load_problems([{"prompt": "a", "solution": "1"}, {"prompt": question, "solution": solution}])

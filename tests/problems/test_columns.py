@@ -73,4 +73,4 @@ def test_named_columns_find_a_header_below_a_title(save):
 
 def test_other_columns_reach_the_problem():
     (problem,) = load_problems([{"prompt": CHAT, "answer": 1, "level": 3, "tests": ["x"]}])
-    assert problem.extra == {"level": 3, "tests": ["x"]}
+    assert problem.extra == {"answer": 1, "level": 3, "tests": ["x"]}

@@ -94,7 +94,7 @@ def test_a_template_fills_each_slot_once_and_keeps_other_braces():
 @pytest.mark.parametrize(
     ("row", "settings", "cause"),
     [
-        ({"prompt": "P", "tests": "t"}, {}, "needs none, with `verbatim: true`"),
+        ({"prompt": "P", "tests": "t"}, {}, "of its own needs none"),
         ({"x": 1}, {"template": "{y}"}, "has no column `y`.*write {{y}}"),
         ({"x": 1}, {"template": "plain"}, "names no column"),
         ({"x": 1}, {"template": "{x}", "question": "x"}, "`question` has no effect"),
@@ -110,16 +110,8 @@ def test_what_cannot_be_meant_is_refused(row, settings, cause):
         load_problems(Source(saved([row]), **settings))
 
 
-@pytest.mark.parametrize(
-    ("cell", "left_out"),
-    [
-        (CHAT[:2], "system message is left out"),
-        (CHAT[1:3], "assistant message is left out"),
-        (CHAT, "several user messages"),
-        ("Find\n\tan 1", "control character"),
-    ],
-)
-def test_the_default_reading_says_once_what_it_left_out(cell, left_out, caplog):
+@pytest.mark.parametrize(("cell", "change"), [(CHAT, "is taken out"), ("Find\n\tan 1", "control character")])
+def test_the_default_reading_says_once_what_it_changed(cell, change, caplog):
     load_problems([{"prompt": each, "answer": 1} for each in ("Plain?", cell, cell)])
     (warning,) = caplog.messages
-    assert "row 2" in warning and left_out in warning and "verbatim: true" in warning
+    assert "row 2" in warning and change in warning and "clean_up: false" in warning

@@ -124,7 +124,11 @@ def test_commas_that_only_look_stray_are_delimiters(save):
 def test_a_line_break_is_taken_for_latex_only_in_json(save):
     line = r'{"prompt": [{"role": "user", "content": "Is x \neq \tan y?"}], "answer": "\nu", "note": "\nu"}'
     (problem,) = load_problems(save("a.jsonl", line))
-    assert (problem.question, problem.answer, problem.extra) == (r"Is x \neq \tan y?", r"\nu", {"note": "\nu"})
+    assert (problem.question, problem.answer, problem.extra) == (
+        r"Is x \neq \tan y?",
+        r"\nu",
+        {"answer": r"\nu", "note": "\nu"},
+    )
     assert pairs(save("a.csv", table(rows=[("x \neq y", "1")]))) == [("x \neq y", "1")]
 
 

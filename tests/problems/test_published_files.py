@@ -4,7 +4,7 @@ import pytest
 
 import melrl
 from melrl import Completion, MathReward, MelrlError, load_problems
-from melrl.training.sources import TaskSet
+from melrl.training.sources import Shared, TaskSet
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_an_option_in_the_question_is_paid_by_its_letter_or_its_text(paid, optio
 
 def test_a_reward_of_ones_own_gets_the_answer_as_it_is_written():
     problems = load_problems([{"question": "Which? A. 3 B. 12", "answer": "12"}])
-    posed = TaskSet.load(problems, "train", melrl.FunctionReward(lambda problem, text: 0), melrl.PromptFormat())
+    posed = TaskSet.load(problems, "train", Shared(lambda problem, text: 0))
     assert posed.problems[0].answer == "12" and posed.problems.fingerprint == problems.fingerprint
 
 
@@ -67,7 +67,7 @@ def test_a_reference_that_no_reply_can_match_is_reported(caplog):
     assert "no reply can match" in caplog.text and "row 2" in caplog.text
     caplog.clear()
     words = load_problems([{"question": "Shape?", "answer": "circle"}, {"question": "Far?", "answer": "3.5 km"}])
-    TaskSet.load(words, "train", MathReward("last_number"), melrl.PromptFormat())
+    TaskSet.load(words, "train", Shared(MathReward("last_number")))
     assert "1 " in caplog.text and "'circle'" in caplog.text and "last_number" in caplog.text
 
 

@@ -93,3 +93,20 @@ def test_any_solution_is_a_leak_and_the_target_is_none():
     assert not states("Make 10 from 2, 3 and 4.", "(3 * 2) + 4")
     assert not states("5 + 5 = 10, but 2 + 3 + 4 = 10 is false.", "(3 * 2) + 4")
     assert states("Try 3 * 4 - 2.", "10") and not states("Make 10 from 2, 3 and 4, unlike 2 + 3 = 10.", "10")
+
+
+@pytest.mark.parametrize(
+    ("reply", "said"),
+    [
+        ("3 + 4 + 10", "makes 17, not 22"),
+        ("3 * 4 + 11", "uses 3, 4, 11"),
+        ("3 ^ 4 + 10", "whole numbers with"),
+        ("3 * 4 + 10 = 23", "not equal"),
+        ("No idea.", "no expression"),
+    ],
+)
+def test_feedback_says_what_is_wrong_and_gives_no_solution(reply, said):
+    reward, problem = CountdownReward("last_expression"), Problem("p", "", "3*4+10", {"nums": [3, 4, 10], "target": 22})
+    wrong, right = reward.grade([problem] * 2, [Completion(reply), Completion("10 + 4 * 3")])
+    assert said in wrong.feedback and not reward.states_answer(wrong.feedback, problem.answer)
+    assert right.correct and not right.feedback

@@ -11,7 +11,7 @@ import torch
 import melrl
 from melrl.config.cli import parse
 from melrl.policy.prompts import Prompter
-from tests.support import last_adapter
+from tests.support import as_released, last_adapter
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
@@ -37,7 +37,7 @@ def test_it_opens_whole(run):
 @pytest.mark.slow
 def test_it_resumes_and_compares(run):
     before = run.metrics()
-    other = melrl.fit("run/config.yaml", {"model.objective": "GRPO"})
+    other = melrl.fit("run/config.yaml", {"model.objective": "GRPO"} | as_released(run))
     assert melrl.fit("run/config.yaml", {"trainer.max_steps": 3}, "last").path == run.path
     assert list(run.metrics().index) == [0, 1, 2, 3]
     assert run.metrics().loc[:2, before.columns].equals(before)
@@ -46,8 +46,8 @@ def test_it_resumes_and_compares(run):
 
 def test_a_resume_trains_as_an_unbroken_run_and_is_the_same_method(run, monkeypatch):
     # Its release let the special tokens in these analyses through as control tokens.
-    monkeypatch.setattr(Prompter, "_find_control_starts", lambda _: re.compile("(?!)"))
-    whole = melrl.fit("run/config.yaml", {"trainer.max_steps": 3})
+    monkeypatch.setattr(Prompter, "_find_control_starts", lambda *_: re.compile("(?!)"))
+    whole = melrl.fit("run/config.yaml", {"trainer.max_steps": 3} | as_released(run))
     assert set(melrl.compare([run, whole]).table["method"]) == {"Untrained", "MEL"}
     melrl.fit("run/config.yaml", {"trainer.max_steps": 3}, "last")
     assert [line for line in run.info["changes"][0]["changed"] if line.startswith(("model", "data"))] == []

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import melrl
-from tests.support import last_adapter, slow
+from tests.support import as_released, last_adapter, slow
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
@@ -37,12 +37,12 @@ def test_it_opens_and_exports_whole(run):
 
 @pytest.mark.parametrize("run", ["lora", slow("all-weights")], indirect=True)
 def test_a_resume_trains_as_an_unbroken_run_and_is_the_same_method(run):
-    before = run.metrics()
-    whole = melrl.fit("run/config.yaml", {"trainer.max_steps": 3})
-    other = melrl.fit("run/config.yaml", {"seed_everything": 1})
+    before, columns = run.metrics(), run.records("rollouts").columns
+    whole = melrl.fit("run/config.yaml", {"trainer.max_steps": 3} | as_released(run))
+    other = melrl.fit("run/config.yaml", {"seed_everything": 1} | as_released(run))
     assert list(melrl.compare([run, other]).table["seeds"].unique()) == [2]
     melrl.fit("run/config.yaml", {"trainer.max_steps": 3}, "last")
     assert run.metrics().loc[:2, before.columns].equals(before)
     assert list(melrl.compare([run, other]).table["seeds"].unique()) == [2]
-    assert run.records("rollouts").equals(whole.records("rollouts"))
+    assert run.records("rollouts")[columns].equals(whole.records("rollouts")[columns])
     torch.testing.assert_close(last_adapter(run.path), last_adapter(whole.path), rtol=0, atol=1e-4)

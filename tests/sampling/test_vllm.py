@@ -1,5 +1,6 @@
 """Against a real vLLM server, whose program MELRL_TEST_VLLM names."""
 
+import asyncio
 import json
 import math
 import os
@@ -31,6 +32,8 @@ from melrl.training.checkpoints import saved_steps
 from tests.support import (
     SELF_TAUGHT,
     TOY_CHARACTERS,
+    ToyGame,
+    actor_for,
     assert_all_exit,
     fit_on_ranks,
     literal_logprobs,
@@ -128,6 +131,27 @@ def largest_gap(policy, completions, temperature):
         for c in completions
     )
     return max(gap.abs().max().item() for gap in gaps)
+
+
+def test_the_trainer_scores_every_turn_as_the_server_did_and_a_slow_episode_holds_up_no_other(sampler):
+    made, steps = [], []
+
+    class Patient(ToyGame):
+        async def step(self, reply):
+            made.append(self)
+            while made[0] is self and max(map(made.count, made)) < 3:  # until another has reached its third turn
+                await asyncio.sleep(0.01)
+            steps.append(self)
+            return "b " * (1 + len(reply) % 3)
+
+    actor = actor_for(sampler.policy, sampler, environment=Patient, max_turns=3, tokens=60, step_timeout=120)
+    played = actor.attempt([melrl.Problem("p", "a b.ab " * 40, "")])[0].completions
+    assert steps[0] is not made[0] and max(each.turns for each in played) == 3
+    for each in played:
+        gap = literal_logprobs(sampler.policy.model, each.prompt_tokens, each.tokens).cpu() - torch.tensor(
+            each.logprobs
+        )
+        assert gap[torch.tensor(each.mask)].abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("stop", [(), ("b", " ."), ("1", "2", "3", "4", "ab", "..")])

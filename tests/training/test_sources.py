@@ -12,7 +12,7 @@ from melrl.config.cli import parse, to_arguments
 from melrl.engine.streams import turns
 from melrl.sampling.builtin import LocalSampler
 from melrl.training.describe import choices_in, describe
-from melrl.training.sources import TaskSet
+from melrl.training.sources import Shared, TaskSet
 from tests.support import SELF_TAUGHT, last_adapter
 
 WITH_MATH = {"class_path": "WeightedReward", "init_args": {"rewards": {"answer": "MathReward"}}}
@@ -142,7 +142,7 @@ def test_sdpo_teaches_a_verbatim_problem_among_its_other_turns(toy, chats):
         (lambda chats: {"data.validation": [chats | {"weight": 2}]}, "is for a list"),
         (lambda chats: {"data.train": chats | {"reward": "MathReward"}}, "no answers for MathReward"),
         (lambda chats: {"data.train": chats | {"reward": WITH_MATH}}, "no answers for WeightedReward"),
-        (lambda chats: {"data.train": chats, "data.prompt.template": "{prompt}."}, "need the chat template"),
+        (lambda chats: {"data.train": chats, "data.prompt.template": "{prompt}."}, "needs the chat template"),
     ],
 )
 def test_sources_that_cannot_work_are_refused(toy, chats, change, cause):
@@ -157,7 +157,7 @@ def test_settings_that_reach_no_problem_are_reported(parts, chats, caplog):
     assert "data.prompt.system reaches no problem" in caplog.text
     assert "`reward` set for training, and not for validation" in caplog.text
     parts(*flags, "--data.validation=[]")[1].setup("fit")
-    assert "data.reward grades no problem" in caplog.text
+    assert "data.reward reaches no problem" in caplog.text
 
 
 def test_melrl_data_shows_the_prompts_that_training_samples_from(fit, toy, mixture, sampled, tmp_path, capsys):
@@ -184,7 +184,7 @@ def test_a_list_of_sources_replaces_an_earlier_one_whole(parts, tmp_path):
 def test_a_sources_fingerprint_holds_its_own_choices_and_no_default():
     def fingerprint(**settings):
         source = melrl.Source("arithmetic", **settings)
-        return TaskSet.load(source, "test", melrl.MathReward(), melrl.PromptFormat()).summary()["fingerprint"]
+        return TaskSet.load(source, "test", Shared(melrl.MathReward())).summary()["fingerprint"]
 
     choices = [{}, {"reward": half}, {"reward": has_letter}, {"prompt": melrl.PromptFormat(instruction="")}]
     assert len({fingerprint(**each) for each in choices}) == 4

@@ -16,7 +16,7 @@ from melrl.objectives.mel.experience import MetaExperience
 from melrl.objectives.mel.leaks import LeakDetector
 from melrl.objectives.mel.validators import Replay, Validator, with_unaided_rates
 from melrl.objectives.terms import Term
-from melrl.records import Group
+from melrl.records import Completion, Group
 
 
 class MEL(Objective):
@@ -79,7 +79,8 @@ class MEL(Objective):
 
     def pairs_of(self, group: Group, actor: Actor) -> list[MetaExperience]:
         # Small models repeat themselves, and two pairs with the same texts are one pair.
-        wrong, right = (list(dict.fromkeys(each.text for each in side)) for side in (group.wrong, group.right))
+        usual = actor.prompt(group.problem)
+        wrong, right = ([*dict.fromkeys(_as_read(each, usual) for each in side)] for side in (group.wrong, group.right))
         pairs: Sequence[int] = range(len(wrong) * len(right))  # by number, since listing them all is quadratic
         if self.pairs != "all" and self.pairs < len(pairs):
             pairs = actor.random.sample(pairs, self.pairs)
@@ -95,6 +96,12 @@ class MEL(Objective):
     def _judge(self, written: list[MetaExperience], actor: Actor) -> list[MetaExperience]:
         judged = self.validator.judge(self.with_hints(written, self.validator, actor), actor)
         return with_unaided_rates(judged, actor, self.unaided_attempts) if self.unaided_attempts else judged
+
+
+def _as_read(completion: Completion, usual_opening: str) -> str:
+    """What the analyst reads of an attempt. The question is shown anyway, but not an opening that `reset` gave."""
+    is_usual = completion.opening in (None, usual_opening)
+    return completion.transcript if is_usual else f"User: {completion.opening}\n{completion.transcript}"
 
 
 def _metrics(experiences: list[MetaExperience], written: list[MetaExperience]) -> dict[str, float | None]:

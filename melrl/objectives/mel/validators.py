@@ -66,7 +66,7 @@ class Replay(Validator):
         for index, group in zip(
             messages, actor.attempt(problems, prompts=[*messages.values()], count=count), strict=True
         ):
-            replays = tuple({"text": replay.text, "correct": replay.correct} for replay in group.completions)
+            replays = tuple({"text": replay.transcript, "correct": replay.correct} for replay in group.completions)
             results[index] = replace(results[index], replays=replays)
         return results
 

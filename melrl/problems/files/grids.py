@@ -25,7 +25,7 @@ _ERROR_VALUES = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NUL
 def header_likelihood(cells: Sequence[str], known: KnownColumns) -> tuple[bool, int]:
     names = [name for name in cells if name]
     count = known.count(names)
-    return len(names) > 1 or (known.exact and count > 0), count  # a verbatim prompt may be the only column
+    return len(names) > 1 or (known.as_is and count > 0), count  # such a prompt may be the only column
 
 
 def named_rows(header: list[str], records: Iterable[tuple[int, list[str]]], place: str) -> Rows:

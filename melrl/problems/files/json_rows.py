@@ -26,7 +26,7 @@ def json_rows(lines: list[str], path: Path, source: Source) -> Rows:
     else:
         is_empty = not any(map(str.strip, lines))
         rows = enumerate([] if is_empty else _records(parse_json("".join(lines), path), path, known), start=1)
-    if source.exact:
+    if source.as_is:
         yield from rows
         return
     # A file with no doubled backslash may come from someone who does not know to double them.

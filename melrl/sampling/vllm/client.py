@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,6 +25,9 @@ class Call(NamedTuple):
     shape: Any = Any  # the type to decode the JSON into
 
 
+Send = Callable[[Call], Awaitable[Any]]
+
+
 class Refused(SamplerError):
     """The server answered that the request is wrong, so a retry would not help."""
 
@@ -40,31 +43,52 @@ class Client:
 
     def run(self, calls: Sequence[Call], tick: Tick, retries: Sequence[float] = RETRY_SECONDS) -> list[Any]:
         """The results, in order. If a call fails or `tick` raises, the connections close and vLLM drops their work."""
-        waiting, answered_at = dict(enumerate(calls)), [time.monotonic()]
+        return self.serve([partial(_send, call) for call in calls], tick, retries)
 
-        async def answer(index: int, session: aiohttp.ClientSession) -> Any:
-            result = await _with_retries(session, calls[index], retries)
-            del waiting[index]
-            answered_at[0] = time.monotonic()
+    def serve(
+        self, jobs: Sequence[Callable[[Send], Awaitable[Any]]], tick: Tick, retries: Sequence[float] = RETRY_SECONDS
+    ) -> list[Any]:
+        """`run`, for jobs that each make any number of calls, and wait for none of the others."""
+        slots, unanswered = asyncio.Semaphore(self.concurrency), dict[object, str]()
+        done, heard_at = 0, time.monotonic()
+
+        async def send(session: aiohttp.ClientSession, call: Call) -> Any:
+            nonlocal heard_at
+            async with slots:
+                heard_at = heard_at if unanswered else time.monotonic()  # a job's own waits are not the server's
+                unanswered[key := object()] = call.url
+                result = await _with_retries(session, call, retries)
+                heard_at = time.monotonic()
+                del unanswered[key]
+                return result
+
+        async def do(job: Callable[[Send], Awaitable[Any]], session: aiohttp.ClientSession) -> Any:
+            nonlocal done
+            result = await job(partial(send, session))
+            done += 1
             return result
 
-        async def answer_all() -> list[Any]:
+        async def do_all() -> list[Any]:
             async with self._session() as session:
-                return await in_parallel([partial(answer, index, session) for index in waiting], self.concurrency)
+                return await in_parallel([partial(do, job, session) for job in jobs], len(jobs))
 
         def watch() -> None:
-            tick(1 - len(waiting) / max(1, len(calls)))
-            if time.monotonic() - answered_at[0] > self.timeout and (unanswered := list(waiting.values())):
+            tick(done / max(1, len(jobs)))
+            if (urls := list(unanswered.values())) and time.monotonic() - heard_at > self.timeout:
                 advice = "If vLLM is only slow, raise model.sampler.timeout."
-                raise SamplerError(f"{unanswered[0].url} gave no answer for {self.timeout:g} s. {advice}")
+                raise SamplerError(f"{urls[0]} gave no answer for {self.timeout:g} s. {advice}")
 
-        return wait_for(answer_all(), watch)
+        return wait_for(do_all(), watch)
 
     def _session(self) -> aiohttp.ClientSession:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         # With no limit on connections or time, since `run` sets both.
         connector = aiohttp.UnixConnector(self.socket, limit=0) if self.socket else aiohttp.TCPConnector(limit=0)
         return aiohttp.ClientSession(headers=headers, connector=connector, timeout=aiohttp.ClientTimeout())
+
+
+def _send(call: Call, send: Send) -> Awaitable[Any]:
+    return send(call)
 
 
 async def _with_retries(session: aiohttp.ClientSession, call: Call, retries: Sequence[float]) -> Any:

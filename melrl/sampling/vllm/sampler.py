@@ -7,7 +7,7 @@ import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -20,11 +20,21 @@ import torch
 from melrl.errors import MelrlError, require, require_at_least
 from melrl.policy.policy import Policy
 from melrl.policy.saving import gather_weights
-from melrl.records import Completion
+from melrl.records import Completion, Tokens
 from melrl.runs import layout
-from melrl.sampling.base import Request, Sampler, SamplerContext, SamplerError, Sampling, Tick, rounding_gap
+from melrl.sampling.base import (
+    Generate,
+    Player,
+    Request,
+    Sampler,
+    SamplerContext,
+    SamplerError,
+    Sampling,
+    Tick,
+    rounding_gap,
+)
 from melrl.sampling.vllm import protocol, server
-from melrl.sampling.vllm.client import Call, Client, Refused
+from melrl.sampling.vllm.client import Call, Client, Refused, Send
 from melrl.sampling.vllm.probe import Probe
 from melrl.sampling.vllm.protocol import ServerInfo
 from melrl.sampling.vllm.weights import AdapterPublisher, FullPublisher
@@ -123,20 +133,33 @@ class VLLM(Sampler):
             self._served_name = self._from_leader(lambda: self._publisher.publish(weights))
 
     def sample(self, requests: Sequence[Request], sampling: Sampling, tick: Tick) -> list[Completion]:
+        return self.play([partial(_one_reply, request) for request in requests], sampling, tick)
+
+    def play(self, players: Sequence[Player], sampling: Sampling, tick: Tick) -> list[Completion]:
+        """Each episode goes on as soon as its own reply is there."""
         require(
             not 0 < sampling.temperature < protocol.LOWEST_TEMPERATURE,
             f"vLLM takes no temperature below {protocol.LOWEST_TEMPERATURE}, and {sampling.temperature} was asked for.",
         )
-        prompter, calls = self.policy.prompter, []
-        # Rows with one prompt go to one server, which then reads that prompt once.
-        turns = {prompt: turn for turn, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
-        for request in requests:
-            chosen = self._servers[(self._context.ranks.rank + turns[request.prompt]) % len(self._servers)]
-            body = partial(protocol.completion_body, self._served_name, chosen, request, sampling, prompter)
-            read = partial(protocol.read_completion, self._served_name, request, sampling, prompter)
-            calls.append(Call(f"{chosen.url}/v1/completions", body, read, protocol.Generated))
+        prompter, numbers = self.policy.prompter, dict[Tokens, int]()
+
+        async def play(player: Player, send: Send) -> Completion:
+            number = None
+
+            async def generate(request: Request) -> Completion:
+                nonlocal number
+                # All turns of the episodes with one prompt go to one server, which has their start in its cache.
+                number = numbers.setdefault(request.prompt, len(numbers)) if number is None else number
+                chosen = self._servers[(self._context.ranks.rank + number) % len(self._servers)]
+                own = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, request.room))
+                body = partial(protocol.completion_body, self._served_name, chosen, request, own, prompter)
+                read = partial(protocol.read_completion, self._served_name, request, own, prompter)
+                return await send(Call(f"{chosen.url}/v1/completions", body, read, protocol.Generated))
+
+            return await player(generate)
+
         with self._with_the_log():
-            return self._run(calls, tick)
+            return self._client.serve([partial(play, player) for player in players], partial(self._watch, tick))
 
     def pause(self) -> None:
         if self._sleeps:
@@ -203,12 +226,12 @@ class VLLM(Sampler):
         self._publisher.check_servers()
 
     def _run(self, calls: Sequence[Call], tick: Tick) -> list[Any]:
-        def watch(done: float) -> None:
-            tick(done)
-            if self._server is not None:
-                self._server.require_alive()
+        return self._client.run(calls, partial(self._watch, tick))
 
-        return self._client.run(calls, watch)
+    def _watch(self, tick: Tick, done: float) -> None:
+        tick(done)
+        if self._server is not None:
+            self._server.require_alive()
 
     @contextmanager
     def _with_the_log(self) -> Iterator[None]:
@@ -217,6 +240,10 @@ class VLLM(Sampler):
         except SamplerError as error:
             where = "See the server's log." if self._log is None else server.log_tail(self._log)
             raise SamplerError(f"{error}\n{where}") from error
+
+
+def _one_reply(request: Request, generate: Generate) -> Awaitable[Completion]:
+    return generate(request)
 
 
 def _urls(given: list[str] | str | None) -> list[str]:

@@ -45,8 +45,10 @@ class ProgressDisplay(StepCallback):
             parts.append(f"tokens {state.generated_tokens:,}/{self._token_budget:,}")
         if "time/step" in metrics:
             left = timedelta(seconds=round(self._seconds_left(trainer)))
-            self._outlook = f"reward {metrics['train/reward']:.2f}, {left} left"
-            parts.append(f"reward {metrics['train/reward']:.2f}  finished {metrics['train/finished']:.0%}")
+            sampled = "train/reward" in metrics
+            headline = f"reward {metrics['train/reward']:.2f}" if sampled else f"loss {metrics['train/loss']:.3f}"
+            self._outlook = f"{headline}, {left} left"
+            parts += [headline, f"finished {metrics['train/finished']:.0%}"] if sampled else [headline]
             parts += [f"kept {metrics['mel/kept']:.0f}/{metrics['mel/pairs']:.0f}"] if "mel/pairs" in metrics else []
             parts.append(f"{metrics['time/step']:.1f} s  {left} left")
         if "val/average/pass@1" in metrics:

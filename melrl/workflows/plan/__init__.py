@@ -20,6 +20,7 @@ from melrl.policy.memory import budgets_for
 from melrl.policy.settings import check_combination, check_sampler
 from melrl.training import flags
 from melrl.training.callbacks.saving import BYTES_PER_WEIGHT
+from melrl.training.sources import settings_of
 from melrl.training.strategy import ShardedStrategy
 from melrl.workflows.plan.memory import FP32, USABLE, JobSpec
 from melrl.workflows.plan.remedies import remedies
@@ -86,8 +87,12 @@ def plan(arguments: Sequence[str], device_gb: float | None, prompt_tokens: int) 
     defaults: Any = budgets_for(device_bytes if on_gpu else None, dtype)
     teachers = teachers_of(model.objective)
     others = {os.path.expanduser(teacher.model) for teacher in teachers if teacher.is_another_model}
+    turns = max(data.shared.task(settings_of(source)).max_turns for source in data.training_sources or [None])
+    written = turns * data.max_new_tokens  # what an environment says is unknown here, and counts as prompt
+    start = model.start_run  # whose export need not be there yet
+    name, lora, adapter = (model.name, model.lora, model.adapter) if start is None else (start.base, start.lora, None)
     job = JobSpec(
-        model=Footprint.of(model.name, model.lora, model.adapter, compute.fast_path),
+        model=Footprint.of(name, lora, adapter, compute.fast_path),
         on_gpu=on_gpu,
         device_bytes=device_bytes,
         devices=devices,
@@ -106,8 +111,8 @@ def plan(arguments: Sequence[str], device_gb: float | None, prompt_tokens: int) 
         problems=data.problems_per_step,
         group_size=data.group_size,
         prompt_tokens=prompt_tokens,
-        max_new_tokens=data.max_new_tokens,
-        longest=prompt_tokens + _longest_after_the_prompt(model.objective, data.max_new_tokens),
+        max_new_tokens=written,
+        longest=prompt_tokens + _longest_after_the_prompt(model.objective, written),
         averages=len({teacher.rate for teacher in teachers if teacher.model == "average"}),
         teacher_weights=sum(Footprint.of(name, None, None, compute.fast_path).weights for name in others),
     )

@@ -49,7 +49,9 @@ def try_lessons(
                 "other_hint": other.hint,
                 "own": list(own.replays),
                 "other": list(other.replays),
-                "none": [{"text": each.text, "correct": each.correct} for each in unaided[own.problem.id].completions],
+                "none": [
+                    {"text": each.transcript, "correct": each.correct} for each in unaided[own.problem.id].completions
+                ],
             }
             for own, other in zip(lessons, swapped, strict=True)
         ],

@@ -48,7 +48,7 @@ class TrainedModel:
 
 def load(run: Run | str | Path, *, step: int | str = "last", base: str | None = None) -> TrainedModel:
     """Load a run's model. `step` and `base` are as for `export`."""
-    checkpoint = _checkpoint(Run(run), step)
+    checkpoint = saved_checkpoint(Run(run), step)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     compute = default_budgets(device, policy_state(checkpoint)["dtype"])
     return TrainedModel(_policy(checkpoint, base, compute, device), checkpoint["max_new_tokens"])
@@ -71,7 +71,7 @@ def export(
     """
     out, run = Path(out).expanduser(), Run(run)
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists and is not an empty folder.")
-    checkpoint = _checkpoint(run, step)
+    checkpoint = saved_checkpoint(run, step)
     # On the CPU: in fp32 a model outgrows the GPU that trained it in 4 bits.
     all_weights = holds_all_weights(checkpoint)
     policy = _policy(
@@ -96,7 +96,7 @@ def export(
     return distance
 
 
-def _checkpoint(run: Run, step: int | str) -> dict[str, Any]:
+def saved_checkpoint(run: Run, step: int | str) -> dict[str, Any]:
     """Read a checkpoint, and warn if the run has trained past its last one, as after a kill."""
     checkpoint = read_checkpoint(find_checkpoint(run.path, step))
     saved, trained = checkpoint["counters"]["step"], max(run.metrics().index, default=0)

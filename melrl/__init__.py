@@ -18,7 +18,7 @@ _HOMES = {
     "prompt_format": ["PromptFormat"],
     "sampling": ["VLLM"],
     "objectives": ["GRPO", "MEL"],
-    "report": ["compare", "plot_run"],
+    "report": ["compare", "plot_run", "view"],
     "engine.settings": ["Evaluation", "Optimization"],
     "training.callbacks.saving": ["Checkpoints"],
     "training.module": ["PolicyModule"],

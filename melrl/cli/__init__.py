@@ -16,6 +16,7 @@ COMMANDS = {
     "plan": "estimate the memory and disk that a run will need",
     "data": "show how a problem set is read",
     "grade": "grade a file of responses",
+    "view": "write pages for reading a run: curves, rollouts, problems and lessons",
     "compare": "compare runs: charts, a table and error bars",
     "study": "run methods x settings x seeds from one config, then compare them",
     "probe": "measure, with no training, whether a model's lessons help it",

@@ -62,6 +62,7 @@ class PolicyActor:
     def __post_init__(self) -> None:
         self.random = random.Random(str([*map(int, self.seed), self.step]))
         self.generated_tokens = 0
+        self.rollouts: list[Group] = []  # every whole group under its usual prompt, an objective's refills too
         self._calls = 0
         self._messages: dict[Tokens, str] = {}  # of the prompts for episodes that `encode` has given out
 
@@ -77,12 +78,15 @@ class PolicyActor:
     def attempt(
         self, problems: Sequence[Problem], *, prompts: Sequence[Prompt] | None = None, count: int | None = None
     ) -> list[Group]:
+        are_rollouts = prompts is None and count is None
         prompts = [self.prompt(problem) for problem in problems] if prompts is None else prompts
         count = self.group_size if count is None else count
         require(len(prompts) == len(problems), "actor.attempt needs one prompt for each problem.")
         limits.require_within("actor.attempt's count", count, 1, limits.SAMPLES)
         completions = self._generate(prompts, count, Sampling(self.max_new_tokens, self.temperature), problems)
-        return list(map(Group, problems, completions))
+        groups = list(map(Group, problems, completions))
+        self.rollouts += groups if are_rollouts else []
+        return groups
 
     def attempt_sets(
         self, sets: Mapping[str, Sequence[Problem]], count: int, top_p: float = 1.0, top_k: int | None = None

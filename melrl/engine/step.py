@@ -1,12 +1,16 @@
 """What a run has done so far, and what one step reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import compress, repeat
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from melrl.objectives import Plan
-from melrl.records import Completion, Group, Status
+from melrl.objectives import Plan, Sample
+from melrl.records import Completion, Group, Status, Tokens
+
+SUMMARY = ("reward", "right", "finished", "length", "mixed_groups")  # logged for a part of the rollouts too
 
 
 @dataclass(frozen=True)
@@ -25,21 +29,69 @@ class Counters:
 
 
 class StepResult(NamedTuple):
+    """`selected` are the groups that `plan` was made of."""
+
     metrics: Mapping[str, float | None]
-    records: Mapping[str, Sequence[Mapping[str, Any]]]
+    plan: Plan
+    selected: Sequence[Group]
 
 
 def step_result(
-    rollouts: Sequence[Group], plan: Plan, others: Mapping[str, float | None], earlier_names: Sequence[str] = ()
+    first: Sequence[Group],
+    sampled: Sequence[Group],
+    selected: Sequence[Group],
+    plan: Plan,
+    others: Mapping[str, float | None],
+    earlier_names: Sequence[str] = (),
 ) -> StepResult:
-    """A step's metrics and records. Rollouts count as they were before any selection, so that objectives compare.
+    """A step's result. `train/` describes the `first` batch, whatever was selected, so that objectives compare.
 
     A name of earlier steps that this one lacks is None, since Lightning would repeat its last value.
     """
-    metrics = {**{f"train/{name}": value for name, value in rollout_metrics(rollouts).items()}, **others}
-    whole = Plan(metrics=metrics) + plan
-    values = {name: None if value is None else float(value) for name, value in whole.metrics.items()}
-    return StepResult(dict.fromkeys(earlier_names) | values, whole.records)
+    metrics: dict[str, float | None] = {f"train/{name}": value for name, value in rollout_metrics(first).items()}
+    if metrics:
+        of_selected, kept = rollout_metrics(selected), _identities(selected)
+        metrics |= {f"train/selected/{name}": of_selected.get(name) for name in SUMMARY}
+        metrics["train/dropped"] = fmean(identity not in kept for identity in _identities([*first, *sampled]))
+    merged = {**metrics, **others, **plan.metrics}
+    values = {name: None if value is None else float(value) for name, value in merged.items()}
+    return StepResult(dict.fromkeys(earlier_names) | values, plan, selected)
+
+
+def rollout_records(
+    sampled: Sequence[Group], result: StepResult, decode: Callable[[Tokens], str], limit: int | None
+) -> list[dict[str, Any]]:
+    """A row for each rollout that was sampled or selected, with its exact prompt and the advantage that it got."""
+    kept, known = _identities(result.selected), _identities(sampled)
+    groups = [*sampled, *(group for group in result.selected if not _identities([group]) <= known)]
+    if limit is not None:  # of what was trained on, if anything was
+        groups = sorted(groups, key=lambda group: kept.isdisjoint(_identities([group])))[:limit]
+    terms = [term for term in reversed(result.plan.terms) if term.loss.uses_advantage]
+    samples = {id(sample.target): sample for term in terms for group in term.samples for sample in group}
+    prompt_of = cache(decode)
+    return [
+        row
+        | {
+            "group": number,
+            "source": group.problem.source,
+            "prompt": prompt_of(completion.prompt_tokens),
+            "advantage": _mean_advantage(samples.get(id(completion.tokens))),
+            "dropped": id(completion.tokens) not in kept,
+        }
+        for number, group in enumerate(groups)
+        for completion, row in zip(group.completions, group.to_records(), strict=True)
+    ]
+
+
+def _identities(groups: Sequence[Group]) -> set[int]:
+    """A rollout is known by its very tuple of tokens, which `replace` and `Sample.of` hand on."""
+    return {id(completion.tokens) for group in groups for completion in group.completions}
+
+
+def _mean_advantage(sample: Sample | None) -> float | None:
+    if sample is None or not isinstance(sample.advantage, Sequence):
+        return None if sample is None else float(sample.advantage)  # type: ignore[arg-type]
+    return fmean(compress(sample.advantage, sample.mask or repeat(True))) if sample.length else None
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:

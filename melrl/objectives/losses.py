@@ -43,7 +43,7 @@ class ClippedLoss(Loss):
 class KLLoss(Loss):
     """The k3 estimate of KL(policy || reference), which is never negative."""
 
-    uses_old = False
+    uses_old = uses_advantage = False
     uses_reference = True
     policy_gradient = False
 
@@ -56,7 +56,7 @@ class KLLoss(Loss):
 class NLLLoss(Loss):
     """Supervised learning on the target, at temperature 1. It ignores the advantage."""
 
-    uses_old = False
+    uses_old = uses_advantage = False
     at_sampling_temperature = False
 
     def __call__(self, logprobs: LogProbs, advantage: Tensor) -> Tensor:
@@ -73,6 +73,8 @@ class DistillationLoss(Loss):
 
     alpha: float = 1.0
     ratio_cap: float = math.inf
+
+    uses_advantage = False
 
     def __post_init__(self) -> None:
         require(0 <= self.alpha <= 1, f"The objective's alpha must be from 0 to 1, not {self.alpha}.")

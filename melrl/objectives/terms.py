@@ -92,6 +92,7 @@ class Loss(ABC):
     """Gives each token of a sample its loss. The flags tell the trainer which passes it can leave out."""
 
     uses_old: ClassVar[bool] = True
+    uses_advantage: ClassVar[bool] = True
     uses_reference: ClassVar[bool] = False
     uses_entropy: ClassVar[bool] = False
     zero_without_advantage: ClassVar[bool] = False

@@ -235,7 +235,9 @@ class Comparison:
 
     def _html(self, images: Mapping[str, bytes], **content: Any) -> str:
         return page.render(
-            images,
+            "comparison",
+            title=" vs ".join(method.name for method in self._analysis.methods),
+            images=images,
             methods=self._analysis.methods,
             verdicts=self.verdicts,
             notes=self.notes,

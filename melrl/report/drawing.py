@@ -29,9 +29,12 @@ FALLBACK_FONTS = (
 # Logged metric: its chart's title and y label.
 TRAINING_CHARTS = {
     "train/reward": ("Training Reward", "Mean Reward"),
+    "train/right": ("Right Rollouts", "Share of Rollouts"),
+    "train/mixed_groups": ("Mixed Groups", "Share of Groups"),
     "train/length": ("Completion Length", "Tokens"),
     "train/entropy": ("Policy Entropy", "Nats per Token"),
     "train/finished": ("Finished Rollouts", "Share of Rollouts"),
+    "train/grad_norm": ("Gradient Norm", "Before Clipping"),
     "mel/retention": ("Retention Ratio", "Share Kept"),
     "mel/leak_rate": ("Leak Rate", "Share of Analyses"),
     "mel/retention_leaking": ("Retention, Answer Leaked", "Share Kept"),

@@ -1,10 +1,11 @@
-"""`report.html`: one file with no scripts and no links, in which all text from runs is escaped."""
+"""Rendering pages, in which all text from runs is escaped, and the lessons that a comparison shows."""
 
 import base64
+import json
 import random
 from collections import Counter
 from collections.abc import Mapping
-from importlib.resources import files
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -15,14 +16,21 @@ from melrl.report.tables import NAME_COLUMNS
 
 EXAMPLES = 3
 FIELDS = {"problem_id", "question", "answer", "wrong", "right", "text", "replays", "leak", "outcome", "kept"}
+LEAKS = {True: "leaking", False: "clean"}  # and otherwise undecided
 
 
-def render(images: Mapping[str, bytes], **content: Any) -> str:
-    """`images` maps a description to an SVG."""
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"))
-    encoded = {name: base64.b64encode(svg).decode() for name, svg in images.items()}
-    return template.render(images=encoded, name_columns=NAME_COLUMNS, **content)
+def render(template: str, **content: Any) -> str:
+    return environment().get_template(f"{template}.html").render(**content)
+
+
+@cache
+def environment() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("melrl.report")
+    made = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    made.globals["name_columns"] = NAME_COLUMNS
+    made.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    made.filters["as_text"] = lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return made
 
 
 def meta_experiences(reported: Mapping[Method, CurvePoint]) -> dict[str, dict[str, Any]]:
@@ -40,7 +48,7 @@ def meta_experiences(reported: Mapping[Method, CurvePoint]) -> dict[str, dict[st
             rows = records[records["step"] <= step].to_dict("records")
             outcomes.update(row["outcome"] for row in rows)
             for row in rows:
-                row["leak"] = {True: "leaking", False: "clean"}.get(row["leak"], "undecided")
+                row["leak"] = LEAKS.get(row["leak"], "undecided")
                 leaks.update([row["leak"]] + [f"{row['leak']}_kept"] * row["kept"])
             for outcome in ("kept", "rejected"):
                 alike = [row | {"seed": trial.seed} for row in rows if row["outcome"] == outcome]

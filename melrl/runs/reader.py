@@ -6,6 +6,7 @@ import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,10 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        """The overview, for a notebook. By name, since reports are a layer above runs."""
+        return str(import_module("melrl.report.overview").overview_html(self))
 
     @property
     def info(self) -> dict[str, Any]:

@@ -64,6 +64,9 @@ class RunWriter:
         self._info = {"records": [], **info, "format_version": layout.FORMAT_VERSION}
         layout.write(self.path / layout.INFO, json.dumps(self._info, indent=2) + "\n")
 
+    def add_info(self, **entries: Any) -> None:
+        self.write_info(self._info | entries)
+
     def write_validation(self, step: int, rows: Iterable[Row]) -> None:
         layout.write(layout.step_file(self.path / layout.VALIDATION, step, ".jsonl"), _json_lines(step, rows))
 
@@ -75,7 +78,7 @@ class RunWriter:
                 _truncate_after(path, step - 1)
             else:
                 require(not path.exists(), f"The run keeps records in {path}, and did not write that file. Move it.")
-            self.write_info(self._info | {"records": [*self._info["records"], name]})
+            self.add_info(records=[*self._info["records"], name])
         _append(path, _json_lines(step, rows))
 
     def write_metrics(self, step: int, values: Mapping[str, float | None]) -> None:

@@ -33,8 +33,8 @@ from melrl.training import checkpoints, flags, optimization
 from melrl.training.callbacks.resuming import Resuming
 from melrl.training.callbacks.sampler import SamplerStop
 from melrl.training.callbacks.signals import Signals
-from melrl.training.callbacks.stalled import StallWarning
 from melrl.training.callbacks.validation import Validation
+from melrl.training.callbacks.warning import Warnings
 from melrl.training.checkpoints import shards
 from melrl.training.data import Benchmarks, RolloutDataModule, Rollouts
 from melrl.training.describe import arguments_of, describe, global_seed, run_config
@@ -155,7 +155,8 @@ class PolicyModule(LightningModule):
         metrics |= {**times, "time/step": sum(times.values())}
         metrics |= {"train/groups": len(groups), "train/learning_rate": learning_rate}
         metrics |= self.trainer.datamodule.mixture.metrics(batch.groups)
-        batch.result = step_result(batch.groups, plan, metrics | self.counters.metrics(), self._logged_names)
+        metrics |= self.counters.metrics()
+        batch.result = step_result(batch.groups, actor.rollouts, groups, plan, metrics, self._logged_names)
         self._logged_names = list(batch.result.metrics)
         values = as_float64_tensors(batch.result.metrics, self.device)
         headline = "train/reward" if "train/reward" in values else "train/loss"
@@ -210,14 +211,14 @@ class PolicyModule(LightningModule):
         self.engine = RolloutEngine(self.sampler or LocalSampler())
         present = set(map(type, self.trainer.callbacks))  # melrl.Trainer has these two already, ahead of its recorder
         early = [kind() for kind in (Signals, optimization.Schedulers) if kind not in present]
-        return [*early, Resuming(), Validation(), StallWarning(), SamplerStop()]
+        return [*early, Resuming(), Validation(), Warnings(), SamplerStop()]
 
     def setup(self, stage: str) -> None:
         """Load the policy and start sampling. A module goes on from its weights, unless a checkpoint replaces them."""
         trainer, engine, data = self.trainer, self.engine, self.trainer.datamodule
         start, self._next_start = self._next_start or RunStart(run_config(self, data, global_seed())), None
         engine.seed, engine.ranks = start.config["seed_everything"], Ranks(trainer.global_rank, trainer.world_size)
-        self._run_folder, self._logged_names = start.run_folder, []
+        self.run_folder, self._logged_names = start.run_folder, []
         self._check_settings(stage)
         checkpoints.install_io(trainer, engine.ranks)
         if stage == "fit":
@@ -282,7 +283,7 @@ class PolicyModule(LightningModule):
             self.teachers.prepare(teachers_of(self.objective))
         gpus = trainer.device_ids if self.policy.device.type == "cuda" else []
         reserved = self._bytes_to_come() if self.loader.target.stage == "fit" else 0
-        context = SamplerContext(engine.ranks, trainer.node_rank, gpus, self._run_folder, engine.monitor.tick, reserved)
+        context = SamplerContext(engine.ranks, trainer.node_rank, gpus, self.run_folder, engine.monitor.tick, reserved)
         engine.start(self.policy, context)
         trainer.datamodule.connect(engine)
 

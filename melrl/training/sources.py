@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from melrl.credentials import without_secrets
-from melrl.engine.step import rollout_metrics
+from melrl.engine.step import SUMMARY, rollout_metrics
 from melrl.engine.streams import index_at, spare_indices, step_indices, turns
 from melrl.engine.tasks import Task
 from melrl.environments.base import Tools
@@ -30,8 +30,6 @@ from melrl.training.describe import choices_in, describe
 from melrl.training.fingerprints import of_code, of_columns
 
 logger = logging.getLogger("melrl")
-
-_BY_SOURCE = ("reward", "right", "finished", "length", "mixed_groups")
 
 
 class Shared(NamedTuple):
@@ -226,7 +224,7 @@ class Mixture:
             own = [group for group in groups if group.problem.source == name]
             values = rollout_metrics(own)
             metrics[f"train/source/{name}/problems"] = len(own)
-            metrics |= {f"train/source/{name}/{key}": values.get(key) for key in _BY_SOURCE}
+            metrics |= {f"train/source/{name}/{key}": values.get(key) for key in SUMMARY}
         return metrics
 
 

@@ -57,7 +57,7 @@ class Trainer(typed.Trainer):
         max_time: str | None = None,
         deterministic: bool | None = None,
         seed: int | None = None,
-        save_all_rollouts: bool = False,
+        save_all_rollouts: bool = True,
         **others: Any,
     ) -> None:
         """How long to train, where, and what to keep. One step is one batch of rollouts.
@@ -80,7 +80,7 @@ class Trainer(typed.Trainer):
             max_time: Stop after this long, as DD:HH:MM:SS.
             deterministic: Make torch use deterministic kernels, which matters on a GPU.
             seed: Decides the problems, the rollouts and the adapter's start. By default `seed_everything`'s, or 0.
-            save_all_rollouts: Write every group of a step to rollouts.jsonl, and not only the first two.
+            save_all_rollouts: Write every group of a step to rollouts.jsonl. False keeps two.
             **others: Lightning's other flags. One that cannot work here is refused, with what to use instead.
         """
         default_root_dir = default_root_dir and os.path.expanduser(default_root_dir)

@@ -52,7 +52,7 @@ def test_a_mistake_is_named(arguments, named):
 def test_a_part_is_averaged_over_the_completions_that_have_it():
     parts = [{"a": 1.0}, {"a": 0.0, "b": 3.0}, {}]
     group = Group(PROBLEM, tuple(Completion("", tokens=(1,), reward_parts=each) for each in parts))
-    metrics = step_result([group], Plan(), {}).metrics
+    metrics = step_result([group], [group], [group], Plan(), {}).metrics
     assert (metrics["train/reward/a"], metrics["train/reward/b"]) == (0.5, 3)
 
 

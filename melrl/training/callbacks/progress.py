@@ -1,6 +1,7 @@
 """What a run shows while it works (on standard error), and its table when it ends (on standard output)."""
 
 import math
+import shlex
 import time
 from datetime import timedelta
 
@@ -9,6 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Table
 
+from melrl.report.health import findings_of
+from melrl.report.overview import scores_table
 from melrl.runs import Run
 from melrl.runs.reader import comparable_metrics
 from melrl.training.callbacks.base import StepCallback
@@ -16,6 +19,7 @@ from melrl.training.callbacks.recorder import RowLogger
 from melrl.training.typed import PolicyModule, Trainer
 
 QUIET_SECONDS = 30  # a log file hears of a long phase this often
+NOTABLE = 0.02  # a change in a share
 
 
 class ProgressDisplay(StepCallback):
@@ -96,20 +100,15 @@ class ProgressDisplay(StepCallback):
 
 
 def print_summary(run: Run) -> None:
-    scores = comparable_metrics(run).filter(regex=r"^val/.+/(pass@\d+|avg@\d+|finished)$").dropna(how="all")
-    console = Console(highlight=False, markup=False)
-    if not scores.empty:
-        steps = list(dict.fromkeys([scores.index[0], scores.index[-1]]))
-        names = [column.removeprefix("val/").rsplit("/", 1) for column in scores.columns]
-        benchmarks = sorted({benchmark for benchmark, _ in names} - {"average"})
-        kinds = sorted({kind for _, kind in names}, key=lambda kind: (kind == "finished", kind != "pass@1", kind))
-        table = Table("benchmark", "step", *kinds)
-        for benchmark in benchmarks + ["average"] * (len(benchmarks) > 1):
-            for step in steps:
-                values = scores.loc[step].dropna()
-                cells = (values.get(f"val/{benchmark}/{kind}") for kind in kinds)
-                table.add_row(benchmark, str(step), *("" if cell is None else f"{cell:.1%}" for cell in cells))
-        console.print(table)
-        if len(steps) > 1:
-            print("A rise in finished is part of any gain: by default, a cut-off answer scores 0.")
+    metrics = comparable_metrics(run)
+    if not (cells := scores_table(metrics)).empty:
+        table = Table(*map(str.lower, cells.columns))
+        for row in cells.itertuples(index=False):
+            table.add_row(*row)
+        Console(highlight=False, markup=False).print(table)
+        scores = metrics.reindex(columns=["val/average/pass@1", "val/average/finished"]).dropna()
+        if len(scores) > 1 and (scores.iloc[-1] - scores.iloc[0] >= NOTABLE).all():
+            print("More replies finish than at first, which may be part of the gain.")
+    if count := len(findings_of(run)):
+        print(f"{count} warning{'s' * (count > 1)}: read the overview of `melrl view {shlex.quote(str(run.path))}`.")
     print(f"Run folder: {run.path}")

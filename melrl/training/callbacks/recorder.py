@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 from torch.utils.tensorboard import SummaryWriter
 
+from melrl.credentials import hide
+from melrl.engine.step import rollout_records
+from melrl.errors import MelrlError, Stopped
 from melrl.runs import layout
 from melrl.training.callbacks.base import StepCallback, is_clean_stop
 from melrl.training.data import Rollouts
@@ -69,8 +73,9 @@ class Recorder(StepCallback):
     def on_train_batch_end(
         self, trainer: Trainer, module: PolicyModule, outputs: Any, batch: Rollouts, *_: Any
     ) -> None:
-        rollouts = [row for group in batch.groups[: self.saved_groups] for row in group.to_records()]
-        planned = batch.result.records
+        sampled = batch.actor.rollouts or batch.groups  # a subclass of the DataModule may have made its own
+        rollouts = rollout_records(sampled, batch.result, batch.actor.decode, self.saved_groups)
+        planned = batch.result.plan.records
         self._records = {**planned, "rollouts": [*rollouts, *planned.get("rollouts", ())]}
         self.logger.log_metrics(batch.result.metrics)  # whatever log_every_n_steps is: `compare` adds them up
 
@@ -86,6 +91,18 @@ class Recorder(StepCallback):
     def on_exception(self, trainer: Trainer, module: PolicyModule, exception: BaseException) -> None:
         if is_clean_stop(module, exception) and self._records:  # the step is whole, though its validation is not
             self.on_step_end(trainer, module)
+        by_signal = isinstance(exception, Stopped | KeyboardInterrupt)
+        with suppress(MelrlError):  # the failure may be a full disk, and must be the one that is reported
+            self._note_the_end(
+                "a signal asked it to." if by_signal else hide(f"{type(exception).__name__}: {exception}")
+            )
+
+    def on_fit_end(self, trainer: Trainer, module: PolicyModule) -> None:
+        self._note_the_end(None)
+
+    def _note_the_end(self, failure: str | None) -> None:
+        if self.folder.writer is not None and self.logger.experiment is not None:  # on rank 0, once it has begun
+            self.folder.writer.add_info(failure=failure and failure[:2000])
 
     def close(self) -> None:
         if self.logger.experiment is not None:

@@ -19,6 +19,7 @@ from melrl.policy.footprint import Footprint
 from melrl.policy.memory import budgets_for
 from melrl.policy.settings import check_combination, check_sampler
 from melrl.training import flags
+from melrl.training.callbacks.recorder import SAVED_GROUPS
 from melrl.training.callbacks.saving import BYTES_PER_WEIGHT
 from melrl.training.sources import settings_of
 from melrl.training.strategy import ShardedStrategy
@@ -26,6 +27,7 @@ from melrl.workflows.plan.memory import FP32, USABLE, JobSpec
 from melrl.workflows.plan.remedies import remedies
 
 USUAL_GPU_GB = 80.0
+BYTES_PER_TOKEN = 4  # as text in a record, which holds the question and the whole prompt
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class RunPlan:
     name: str
     job: JobSpec
     checkpoints: int
+    saved_rollouts: int
 
     def text(self) -> str:
         job, size = self.job, (BYTES_PER_WEIGHT + FP32 * self.job.averages) * self.job.trained
@@ -51,6 +54,8 @@ class RunPlan:
             "",
             f"Disk: {_gb(size)} GB a checkpoint, and {_gb(size * self.checkpoints)} GB for {self.checkpoints} at once.",
         ]
+        if records := self.saved_rollouts * BYTES_PER_TOKEN * (2 * job.prompt_tokens + job.max_new_tokens):
+            lines[-1] += f" Rollouts take up to {_gb(records)} GB."
         if job.vllm and job.all_weights:
             lines[-1] += f" Each sync with vLLM writes {_gb(job.itemsize * job.trained)} GB more, and removes it."
         if host := job.host_bytes():
@@ -117,7 +122,8 @@ def plan(arguments: Sequence[str], device_gb: float | None, prompt_tokens: int) 
         teacher_weights=sum(Footprint.of(name, None, None, compute.fast_path).weights for name in others),
     )
     kept = trainer.checkpoints.most_on_disk(trainer.max_steps) if trainer.enable_checkpointing else 0
-    return RunPlan(model.name, job, kept)
+    groups = data.problems_per_step if trainer.save_all_rollouts else min(data.problems_per_step, SAVED_GROUPS)
+    return RunPlan(model.name, job, kept, trainer.max_steps * groups * data.group_size * model.objective.needs_rollouts)
 
 
 def _device(accelerator: str, count: int, size_gb: float | None) -> tuple[bool, float, str]:

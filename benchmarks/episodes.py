@@ -42,8 +42,8 @@ class FullLength(LocalSampler):
         return replace(super()._completion(prompt, row, stops), finished=True)
 
 
-def turns(problems: int, rounds: int) -> dict[str, float]:
-    policy = load_policy(PolicySettings(MODEL), torch.device("cpu"))
+def turns(problems: int, rounds: int, dtype: str) -> dict[str, float]:
+    policy = load_policy(PolicySettings(MODEL, dtype=dtype), torch.device("cpu"))
     asked = melrl.load_problems("arithmetic")[:problems]
 
     def roll_out(count: int, tokens: int) -> tuple[float, int]:
@@ -154,8 +154,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=["turns", "trl"])
     parser.add_argument("--problems", type=int, default=2, help="for `turns`, with 8 episodes each")
+    parser.add_argument("--dtype", default="auto", help="for `turns`")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--steps", type=int, default=10, help="for `trl`. The second half is timed")
     options = parser.parse_args()
-    result = turns(options.problems, options.rounds) if options.case == "turns" else against_trl(options.steps)
+    result = (
+        turns(options.problems, options.rounds, options.dtype)
+        if options.case == "turns"
+        else against_trl(options.steps)
+    )
     print(json.dumps({"machine": describe_machine(), **result}, indent=1))

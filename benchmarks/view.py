@@ -93,4 +93,4 @@ if __name__ == "__main__":
             start = time.perf_counter()
             said = subprocess.run([sys.executable, "-c", VIEW, folder], check=True, stdout=subprocess.PIPE, text=True)
             result = {"steps": steps, "seconds": round(time.perf_counter() - start, 1), "peak": said.stdout.strip()}
-            print(json.dumps(result | (seconds_to_open(Path(folder, "view")) if shutil.which("chromium") else {})))
+            print(json.dumps(result | {"to open": shutil.which("chromium") and seconds_to_open(Path(folder, "view"))}))

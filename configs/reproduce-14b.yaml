@@ -13,7 +13,10 @@ model:
           max_tokens: 1024
   lora: null
   dtype: bfloat16
-  sampler: VLLM
+  sampler:
+    class_path: VLLM
+    init_args:
+      arguments: --tensor-parallel-size 2  # 4 engines: 8 whole copies would leave too little KV cache
   optimizer:
     learning_rate: 1.0e-6
   compute:

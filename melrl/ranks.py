@@ -1,5 +1,7 @@
 """Sharing work between processes. Every rank makes the same calls in the same order, with work or without."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,12 +17,17 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 BUCKET_ELEMENTS = 2**24
 _SHARED = "raised_on_every_rank"
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """Objects travel on `object_group`, which is gloo's: a wait on NCCL would spin on the GPUs that vLLM is using."""
+
     rank: int = 0
     count: int = 1
+    object_group: distributed.ProcessGroup | None = None
 
     def mine(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.count]
@@ -30,7 +37,7 @@ class Ranks:
         if self.count == 1:
             return [work()]
         outcomes: list[Any] = [None] * self.count
-        distributed.all_gather_object(outcomes, _outcome(work))
+        distributed.all_gather_object(outcomes, _outcome(work), group=self.object_group)
         return list(map(_result, outcomes))
 
     def map(self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
@@ -71,7 +78,7 @@ class Ranks:
         if self.count == 1:
             return work()
         outcomes = [_outcome(work) if self.rank == 0 else None]
-        distributed.broadcast_object_list(outcomes, src=0)
+        distributed.broadcast_object_list(outcomes, src=0, group=self.object_group)
         return _result(outcomes[0])
 
     def all_raised(self, error: BaseException) -> bool:
@@ -92,6 +99,12 @@ class Ranks:
                 for gradient, total in zip(bucket, flat.split(list(map(torch.numel, bucket))), strict=True):
                     gradient.copy_(total.view_as(gradient))
                 bucket = []
+
+
+def signal_when_parent_dies(number: int) -> None:
+    """Have Linux send this process a signal when its parent dies, however that dies. 0 withdraws it."""
+    if _prctl is not None:
+        _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def _outcome(work: Callable[[], Any]) -> Any:

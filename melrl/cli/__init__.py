@@ -14,6 +14,7 @@ COMMANDS = {
     "fit": "train a model with GRPO, MEL or your own objective",
     "validate": "score a base model, an adapter or a checkpoint",
     "plan": "estimate the memory and disk that a run will need",
+    "doctor": "check that this machine runs melrl correctly",
     "data": "show how a problem set is read",
     "grade": "grade a file of responses",
     "view": "write pages for reading a run: curves, rollouts, problems and lessons",

@@ -117,6 +117,7 @@ def _from_pretrained(settings: PolicySettings, **options: Any) -> Any:
         options["config"] = config = load_config(settings.name)
         rope = config.get_text_config().rope_parameters
         rope |= {f"short_{key}": rope[f"long_{key}"] for key in ("factor", "mscale") if f"long_{key}" in rope}
+    options["use_kernels"] = False  # on a GPU, transformers would download kernels, chosen for inference, and run them
     with naming_failures(f"the model {settings.name!r}"), without_progress_bars():
         return _class(settings.architecture).from_pretrained(settings.name, **options, **NO_CODE)
 

@@ -11,6 +11,8 @@ import torch
 from melrl.errors import MelrlError
 from melrl.policy.settings import Compute
 
+GPU_CACHE_SHARE = 0.8  # of the memory that is free
+
 
 def default_budgets(device: torch.device, dtype: str) -> Compute:
     gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
@@ -28,7 +30,7 @@ def largest_block(device: torch.device) -> int:
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     torch.cuda.empty_cache()
-    return int(0.8 * torch.cuda.mem_get_info(device)[0])
+    return int(GPU_CACHE_SHARE * torch.cuda.mem_get_info(device)[0])
 
 
 def release_memory(device: torch.device) -> None:

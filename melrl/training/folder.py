@@ -9,7 +9,6 @@ from typing import Any
 from lightning.pytorch.loggers import WandbLogger
 
 from melrl.errors import require
-from melrl.ranks import Ranks
 from melrl.runs import Run, layout
 from melrl.runs.writer import RunWriter, check_logs, files_in_the_way, new_folder, records_of
 from melrl.training import history, internals
@@ -26,6 +25,7 @@ from melrl.training.checkpoints import (
 from melrl.training.describe import defaults_of, environment, evaluation_of
 from melrl.training.fingerprints import of_code
 from melrl.training.module import RunStart
+from melrl.training.processes import ranks_of
 from melrl.training.typed import PolicyModule, RolloutDataModule, Trainer
 
 logger = logging.getLogger("melrl")
@@ -43,7 +43,7 @@ class RunFolder:
     def open(self, trainer: Trainer, stage: str, ckpt_path: str | None, config: Mapping[str, Any]) -> None:
         """Take the folder and choose the `checkpoint`, before anything is loaded, so that a mistake shows at once."""
         choose = self._open_to_fit if stage == "fit" else self._open_to_score
-        ranks = Ranks(trainer.global_rank, trainer.world_size)
+        ranks = ranks_of(trainer)
         self.checkpoint, self.continuing = ranks.from_first(lambda: choose(ckpt_path))
         scored = {"ckpt_path": str(self.checkpoint.resolve())} if self.checkpoint and stage != "fit" else {}
         self.config = {**config, **scored}
@@ -53,7 +53,7 @@ class RunFolder:
 
     def run_start(self, trainer: Trainer, data: RolloutDataModule, place: Callable[[], Path | None]) -> RunStart:
         """What `setup` needs to know of the checkpoint, since Lightning reads that only afterwards."""
-        file, ranks = self.checkpoint, Ranks(trainer.global_rank, trainer.world_size)
+        file, ranks = self.checkpoint, ranks_of(trainer)
         data.only_questions = False
         if file is None:
             return RunStart(self.config, None, place)

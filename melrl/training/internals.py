@@ -1,6 +1,7 @@
 """All that melrl needs of Lightning and cannot reach by a public name. tests/training/test_internals.py holds each."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import lightning.pytorch as lightning
@@ -73,3 +74,8 @@ def kept_arguments(instance: Any) -> dict[str, Any]:
         own = ("name", "project", "dir", "id", "anonymous")
         kept |= {"experiment": None, "kwargs": {k: v for k, v in kept["wandb_init"].items() if k not in own}}
     return kept
+
+
+def timeout_of(strategy: Any) -> timedelta | None:
+    """How long a rank waits for the others."""
+    return strategy._timeout

@@ -24,7 +24,6 @@ from melrl.policy.settings import Compute, Dtype, Lora, PolicySettings, Quantiza
 from melrl.policy.sharding import local
 from melrl.problems.problem_set import digest
 from melrl.prompt_format import PromptFormat
-from melrl.ranks import Ranks
 from melrl.records import Group
 from melrl.sampling import VLLM
 from melrl.sampling.base import Sampler, SamplerContext
@@ -41,6 +40,7 @@ from melrl.training.describe import arguments_of, describe, global_seed, run_con
 from melrl.training.loader import Origin, PolicyLoader, State, Target, as_module
 from melrl.training.logs import as_float64_tensors
 from melrl.training.objective_state import ObjectiveState
+from melrl.training.processes import EndWithParent, ranks_of
 from melrl.training.rebuild import rebuild
 from melrl.training.starting import RunToStartFrom
 from melrl.training.strategy import mesh_of
@@ -211,13 +211,13 @@ class PolicyModule(LightningModule):
         self.engine = RolloutEngine(self.sampler or LocalSampler())
         present = set(map(type, self.trainer.callbacks))  # melrl.Trainer has these two already, ahead of its recorder
         early = [kind() for kind in (Signals, optimization.Schedulers) if kind not in present]
-        return [*early, Resuming(), Validation(), Warnings(), SamplerStop()]
+        return [*early, EndWithParent(), Resuming(), Validation(), Warnings(), SamplerStop()]
 
     def setup(self, stage: str) -> None:
         """Load the policy and start sampling. A module goes on from its weights, unless a checkpoint replaces them."""
         trainer, engine, data = self.trainer, self.engine, self.trainer.datamodule
         start, self._next_start = self._next_start or RunStart(run_config(self, data, global_seed())), None
-        engine.seed, engine.ranks = start.config["seed_everything"], Ranks(trainer.global_rank, trainer.world_size)
+        engine.seed, engine.ranks = start.config["seed_everything"], ranks_of(trainer)
         self.run_folder, self._logged_names = start.run_folder, []
         self._check_settings(stage)
         checkpoints.install_io(trainer, engine.ranks)

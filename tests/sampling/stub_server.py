@@ -40,6 +40,11 @@ class Stub(ThreadingHTTPServer):
                     "enable_sleep_mode": True,
                 },
                 "lora_config": {"max_lora_rank": 16},
+                "parallel_config": {
+                    "data_parallel_size": 1,
+                    "data_parallel_external_lb": False,
+                    "data_parallel_hybrid_lb": False,
+                },
             },
             "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True, "VLLM_MAX_STOP_STRINGS": 4},
         }
@@ -56,6 +61,9 @@ class Stub(ThreadingHTTPServer):
             return {"weight_version": self.label}
         if route == "/update_weight_version":
             self.label = body["new_version"]
+        if route == "/sleep" and body["query"] == "level=2":
+            for weight in self.models[NAME].parameters():
+                weight.zero_()
         if route == "/collective_rpc":
             path = Path(body["kwargs"]["weights_path"])
             self.models[NAME].load_state_dict(load_file(path / "model.safetensors"), strict=False)
@@ -91,6 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         stub, route = self.server, self.path.partition("?")[0]
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        body |= {"query": self.path.partition("?")[2], "engine": self.headers.get("X-data-parallel-rank")}
         stub.seen.append((route, body, self.headers.get("Authorization")))
         fault = stub.fault(route, body)
         with stub.lock:

@@ -45,7 +45,6 @@ from tests.support import (
 PROGRAM = os.environ.get("MELRL_TEST_VLLM")
 ROOT = Path(__file__).parents[2]
 PATIENCE = 400
-REPRODUCE = ["reproduce-4b", "reproduce-8b", "reproduce-14b"]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PROGRAM, reason="MELRL_TEST_VLLM names no vllm program")]
 
 
@@ -290,24 +289,25 @@ def test_a_run_notices_that_another_has_replaced_the_servers_weights(sampler, mo
         other.stop()
 
 
-def test_each_reproduce_config_runs_a_step_with_another_model_data_sizes_and_device(tiny_model, toy):
+def test_a_reproduce_config_runs_scaled_down_on_two_engines_that_sleep(tiny_model, toy, monkeypatch):
     data = yaml.safe_load(toy.read_text())["data"]
-    smaller = {f"data.{key}": data[key] for key in data if key not in ("temperature", "prompt")} | {
+    job = {f"data.{key}": data[key] for key in data if key not in ("temperature", "prompt")} | {
+        "config": "reproduce-14b",
         "model.name": tiny_model("qwen3", characters=TOY_CHARACTERS, head_dim=32, dtype="bfloat16"),
         "model.objective.analyst.max_tokens": 8,
-        "trainer.max_steps": 1,
+        "model.optimizer.learning_rate": 0.003,  # so that an engine with stale weights would show
+        "model.sampler.arguments": "-dp 2 --dtype float32",  # the CPU build lacks kernels for bf16
+        "model.sampler.sleep": True,
+        "trainer.max_steps": 2,
+        "trainer.default_root_dir": "run",
     }
-    jobs = [smaller | {"config": name, "trainer.default_root_dir": name} for name in REPRODUCE]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}")
-        fit_on_ranks(2, None, jobs)
-    for run in map(melrl.Run, REPRODUCE):
-        model, metrics = run.config["model"], run.metrics().loc[1]
-        assert (model["lora"], model["optimizer"]["learning_rate"]) == (None, 1e-6)
-        assert metrics["train/grad_norm"] > 0
-        assert metrics["train/logprob_gap"] < 0.05
-        assert (run.path / "vllm.log").stat().st_size
-        assert len(list(run.path.glob("checkpoints/step-000001.ckpt/*.distcp"))) == 2
+    monkeypatch.setenv("PATH", f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "0")  # with any value, engines may share a NUMA node
+    fit_on_ranks(2, None, [job])
+    metrics, log = melrl.Run("run").metrics().loc[1:], Path("run/vllm.log").read_text()
+    assert (metrics["train/grad_norm"] > 0).all() and (metrics["train/logprob_gap"] < 0.05).all()
+    assert all(sign in log for sign in ("ApiServer_1", "EngineCore_DP1", "tags: ['weights']", "tags: ['kv_cache']"))
+    assert len(list(Path("run").glob("checkpoints/step-000002.ckpt/*.distcp"))) == 2
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import psutil
@@ -26,7 +27,8 @@ SMALL = {"model__objective": "GRPO", "data__problems_per_step": 2, "data__group_
 
 @pytest.fixture
 def stub(tiny_model, monkeypatch):
-    monkeypatch.setattr(client.Client.run, "__defaults__", ((0.01, 0.01),))
+    for method in (client.Client.run, client.Client.serve):
+        monkeypatch.setattr(method, "__defaults__", ((0.01, 0.01),))
     with Stub(tiny_model(characters=TOY_CHARACTERS)) as stub:
         yield stub
         stub.shutdown()
@@ -186,6 +188,37 @@ def test_groups_are_spread_over_servers_whole_and_a_sleeping_server_gets_no_work
         assert "/wake_up" in routes[routes.index("/sleep") :]
 
 
+def test_each_engine_gets_whole_groups_and_its_own_check_of_new_weights(train, stub):
+    stub.info["vllm_config"]["parallel_config"]["data_parallel_size"] = 2
+    train(trainer__max_steps=1)
+    sent = {(body["engine"], tuple(body["prompt"])) for route, body, _ in stub.seen if is_rollout(route, body)}
+    assert sorted(engine for engine, _ in sent) == ["0", "1"]
+
+    def second_keeps_the_base(route, body):
+        if route == "/v1/completions" and body["engine"] == "1":
+            body["model"] = NAME
+
+    stub.fault = second_keeps_the_base
+    with pytest.raises(MelrlError, match=r"did not arrive at .* \(engine 1\)"):
+        train(folder="stale", trainer__max_steps=9)
+
+
+def test_a_server_of_all_weights_drops_them_to_sleep_and_gets_them_again_even_if_unchanged(train, stub):
+    run = train(model__lora=None, model__sampler__sleep=True, model__optimizer__learning_rate=0)
+    assert (run.metrics()["train/logprob_gap"] < 1e-3).all()
+    calls = [f"{route}?{body['query']}" for route, body, _ in stub.seen if "version" not in route]
+    asleep = calls.index("/sleep?level=2")
+    assert calls[asleep + 1 : asleep + 4] == ["/wake_up?tags=weights", "/collective_rpc?", "/wake_up?tags=kv_cache"]
+    assert stub.label == "default" and stub.models[NAME].lm_head.weight.any()
+
+
+def test_a_folder_with_no_room_for_the_weights_is_refused_before_step_0(train, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(MelrlError, match=r"take 0\.000\d+ GB.* has 1e-06 GB free\. Set model\.sampler\.folder"):
+        train(model__lora=None)
+    assert not Path("run/config.yaml").exists()
+
+
 def test_a_stop_string_that_the_server_ran_past_still_ends_the_completion(tiny_model):
     prompter = make_policy(tiny_model()).prompter
     tokens = list(prompter.tokenize("so 7. Then 8"))
@@ -240,8 +273,9 @@ def test_the_servers_workers_end_when_its_owner_is_killed(tmp_path):
 def test_the_server_takes_the_chosen_gpus_and_none_of_the_launchers_ranks(tiny_model, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setenv("LOCAL_RANK", "0")
-    variables = server.environment("/bin/vllm", [2, 3])
+    variables = server.environment("/bin/vllm", [2, 3], adapters=False)
     assert (variables["CUDA_VISIBLE_DEVICES"], variables.get("LOCAL_RANK")) == ("6,7", None)
+    assert variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "0"
     policy = make_policy(tiny_model())
     shared, own = (
         server.serve_arguments(policy, 8, True, 0.6, []),
@@ -250,8 +284,30 @@ def test_the_server_takes_the_chosen_gpus_and_none_of_the_launchers_ranks(tiny_m
     assert {"--data-parallel-size=8", "--enable-sleep-mode", "--gpu-memory-utilization=0.6", "--dtype=auto"} <= set(
         shared
     )
-    assert set(own) - set(shared) == {"-tp", "2"}
-    assert not [word for word in own if "sleep" in word or "parallel" in word or "memory" in word]
+    assert set(own) - set(shared) == {"--data-parallel-size=1", "-tp", "2"}
+    assert not [word for word in own if "sleep" in word or "memory" in word]
+    whole = server.serve_arguments(make_policy(tiny_model(), lora=None), 8, True, 0.6, ["--tensor_parallel_size=2"])
+    assert "--data-parallel-size=4" in whole and "--api-server-count=1" in set(shared) - set(whole)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("-tp 3", "would use 2 x 3"),
+        ("-tp 2 -dp 2", "would use 2 x 2"),
+        ("-pp 16", "1 x 16"),
+        ("-tp two", "invalid int"),
+    ],
+)
+def test_parallel_sizes_that_leave_gpus_idle_or_need_more_are_refused(arguments, cause):
+    with pytest.raises(MelrlError, match=cause):
+        melrl.VLLM(arguments=arguments).engines_on(8)
+
+
+def test_too_few_processors_for_a_server_on_gpus_are_named(monkeypatch):
+    monkeypatch.setattr(server, "processors", lambda: 16)
+    assert server.lack_of_processors(melrl.VLLM(arguments="-tp 2").engines_on(8)) is None
+    assert "needs 24 processors" in server.lack_of_processors(melrl.VLLM().engines_on(8))
 
 
 def test_a_started_server_gets_a_socket_that_no_other_user_reaches_and_no_port(tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import lightning
@@ -221,10 +222,31 @@ def test_when_one_rank_dies_the_other_exits(launch, victim):
     first = psutil.Process(process.pid)
     ranks = [first, *first.children()]
     assert len(ranks) == 2
-    ranks[victim].kill()
-    let_go()
+    ranks[victim].kill()  # the gate holds the other, which like one that waits on NCCL sees no closed connection
     assert process.wait(PATIENCE) != 0
     assert_all_exit(ranks[1:])
+
+
+class NeedsGloo(lightning.Callback):
+    """Stands in for NCCL's world, on which no rank may wait for another's objects."""
+
+    def setup(self, trainer, module, stage):
+        gather = torch.distributed.all_gather_object
+
+        def checked(results, result, group=None):
+            assert torch.distributed.get_backend(group) == "gloo" and group not in (None, torch.distributed.group.WORLD)
+            assert group._get_backend(torch.device("cpu")).options._timeout == timedelta(hours=3)
+            Path("checked").touch()
+            gather(results, result, group)
+
+        torch.distributed.all_gather_object = checked
+
+
+def test_objects_travel_on_a_gloo_group_of_their_own_with_the_strategys_timeout(launch):
+    strategy = '--trainer.strategy={class_path: DDPStrategy, init_args: {timeout: "3:00:00"}}'
+    flags = ("--trainer.devices=2", "--trainer.max_steps=1", f"--trainer.callbacks+={__name__}.NeedsGloo")
+    succeeds(launch(*RUN, strategy, *flags))
+    assert Path("checked").exists()
 
 
 def test_two_nodes_under_torchrun_train_mel_and_resume(launch, finished):

@@ -26,6 +26,8 @@ def test_each_reproduce_config_fits_8_gpus_of_80_gb(size, capsys):
     job = plan(arguments, 80, 512).job
     assert job.model.weights / 1e9 == pytest.approx(BILLIONS[size], abs=0.01)
     assert (job.ranks, job.parts()["optimiser"].update) == (8, job.model.weights)
+    assert (job.engines * job.server_gpus, job.host_bytes()) == (8, 2 * job.model.weights)
+    assert job.cached_rows() >= 60
     assert main(["plan", *arguments]) == 0
     text = capsys.readouterr().out
     assert all(
@@ -40,7 +42,7 @@ def test_each_reproduce_config_fits_8_gpus_of_80_gb(size, capsys):
         (14, ["--config=reproduce-14b", "--trainer.devices=2"], "--trainer.devices="),
         (14, ["--config=reproduce-14b", "--model.compute.gradient_checkpointing=false"], "gradient_checkpointing=true"),
         (4, ["--config=reproduce-4b", "--model.sampler.sleep=false"], "--model.sampler.sleep=true"),
-        (8, ["--config=paper-8b", "--model.compute.kv_cache_gb=70"], "--model.compute.kv_cache_gb="),
+        (14, ["--config=paper-14b", "--model.compute.kv_cache_gb=70", "--model.lora.rank=256"], "kv_cache_gb="),
     ],
 )
 def test_a_job_that_does_not_fit_is_given_flags_with_which_it_does(size, flags, remedy):
@@ -49,6 +51,20 @@ def test_a_job_that_does_not_fit_is_given_flags_with_which_it_does(size, flags, 
     assert "It does not fit" in text
     assert remedy in text.splitlines()[-1]
     assert "It fits" in plan([*arguments, *shlex.split(text.splitlines()[-1])], 80, 512).text()
+
+
+@pytest.mark.parametrize(("sizes", "engines"), [("-tp 1", "8 x 1"), ("--pipeline-parallel-size=2 -tp 2", "2 x 4")])
+def test_the_engines_are_those_that_would_be_started(sizes, engines):
+    arguments = ["--config=paper-4b", "--config=vllm", qwen3(4), f"--model.sampler.arguments={sizes}"]
+    planned = plan([*arguments, "--trainer.devices=8"], 80, 512)
+    assert f"vLLM: {engines} GPUs" in planned.text()
+    assert planned.job.host_bytes() == int(engines[0]) * 2 * planned.job.model.weights  # an adapter's base, asleep
+
+
+def test_the_one_gpu_configs_cache_grows_with_the_gpu():
+    small, large = (plan(["--config=one-gpu", qwen3(4)], size, 512).job for size in (24, 80))
+    assert not small.excess() and not large.excess()
+    assert large.parts()["cache"].sampling > 3 * small.parts()["cache"].sampling > 3 * 12 * 2**30
 
 
 def test_a_job_that_no_flag_helps_says_so():
@@ -74,6 +90,7 @@ def test_a_reference_is_planned_for_a_kl_term(flag, held):
         ("--prompt_tokens=0", "--prompt_tokens must be at least 1"),
         ("--model.name=./nothing", "Cannot load the model"),
         ("--model.quantization=4bit", "take no gradient"),
+        ("--model.sampler.arguments=-tp 3", "vLLM has 8 GPUs"),
         ("--trainer.devises=4", "Did you mean trainer.devices?"),
     ],
 )

@@ -1,7 +1,7 @@
 """The fast path: transformers' own Llama and Qwen layers, with our attention layout and output head."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -42,14 +42,18 @@ class FastBackend(Backend):
     def __init__(self, model: Any, micro_batch_tokens: int, compile_decoder: bool = False) -> None:
         self.model = model
         self.micro_batch_tokens = micro_batch_tokens
-        self._compiled = None
-        if compile_decoder:
-            self._compiled = torch.compile(decode, mode="reduce-overhead" if model.device.type == "cuda" else None)
+        self._compiles = compile_decoder
         install_attention(model)
         install_lean_forwards(model)
         self._block: Block | None = None
         self._stack: Stack | None = None
         self._decoder: FastDecoder | None = None
+
+    @cached_property
+    def _compiled(self) -> Callable[..., Tensor] | None:
+        """Made at its first use, since the weights may reach their device only after `__init__`."""
+        mode = "reduce-overhead" if self.model.device.type == "cuda" else None  # CUDA graphs
+        return torch.compile(decode, mode=mode) if self._compiles else None
 
     @torch.no_grad()
     def decoder(self, prompts: Sequence[Tokens], max_new_tokens: int, budget_bytes: int) -> FastDecoder:

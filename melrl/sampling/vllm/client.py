@@ -23,6 +23,7 @@ class Call(NamedTuple):
     body: Callable[[], Any] | None = None
     read: Callable[[Any], Any] | None = None
     shape: Any = Any  # the type to decode the JSON into
+    engine: int | None = None  # the data-parallel engine to ask, in place of the least busy
 
 
 Send = Callable[[Call], Awaitable[Any]]
@@ -104,7 +105,8 @@ async def _with_retries(session: aiohttp.ClientSession, call: Call, retries: Seq
 
 async def _once(session: aiohttp.ClientSession, call: Call) -> Any:
     method, body = ("GET", None) if call.body is None else ("POST", call.body())
-    async with session.request(method, call.url, json=body, allow_redirects=False) as response:
+    headers = {} if call.engine is None else {"X-data-parallel-rank": str(call.engine)}
+    async with session.request(method, call.url, json=body, headers=headers, allow_redirects=False) as response:
         answer = await response.read()
     if response.status == 200:
         return call.read and call.read(msgspec.json.decode(answer, type=call.shape))

@@ -44,6 +44,7 @@ class ServerInfo(NamedTuple):
     context_length: int
     max_rank: int
     max_stops: int
+    engines: int
 
     @classmethod
     def read(cls, url: str, served_name: str, sleeps: bool, all_weights: bool, info: Any) -> "ServerInfo":
@@ -52,6 +53,8 @@ class ServerInfo(NamedTuple):
             info["vllm_config"]["lora_config"],
             info["vllm_env"],
         )
+        parallel = info["vllm_config"]["parallel_config"]
+        only_local = parallel["data_parallel_external_lb"] or parallel["data_parallel_hybrid_lb"]
         needs = {
             "--enable-lora": lora is not None or all_weights,
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] or all_weights,
@@ -70,7 +73,22 @@ class ServerInfo(NamedTuple):
             model["max_model_len"],
             0 if lora is None else lora["max_lora_rank"],
             variables["VLLM_MAX_STOP_STRINGS"],
+            parallel["data_parallel_size_local" if only_local else "data_parallel_size"],
         )
+
+
+class Engine(NamedTuple):
+    """One of a server's data-parallel engines. Each has its own copy of the weights, and its own prefix cache."""
+
+    server: ServerInfo
+    rank: int
+
+    def __str__(self) -> str:
+        return self.server.url + f" (engine {self.rank})" * (self.server.engines > 1)
+
+
+def engines_of(servers: Sequence[ServerInfo]) -> list[Engine]:
+    return [Engine(server, rank) for server in servers for rank in range(server.engines)]
 
 
 def read_served_name(listing: Any) -> str:

@@ -7,10 +7,12 @@ import shlex
 import shutil
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -35,8 +37,9 @@ from melrl.sampling.base import (
 )
 from melrl.sampling.vllm import protocol, server
 from melrl.sampling.vllm.client import Call, Client, Refused, Send
+from melrl.sampling.vllm.parallel import Engines
 from melrl.sampling.vllm.probe import Probe
-from melrl.sampling.vllm.protocol import ServerInfo
+from melrl.sampling.vllm.protocol import Engine, ServerInfo
 from melrl.sampling.vllm.weights import AdapterPublisher, FullPublisher
 
 logger = logging.getLogger("melrl")
@@ -85,6 +88,9 @@ class VLLM(Sampler):
         self._server: server.Server | None = None
         self._log: Path | None = None
 
+    def engines_on(self, gpus: int) -> Engines:
+        return Engines.on(gpus, self._arguments)
+
     @property
     def largest_gap(self) -> float:
         return max(rounding_gap(self.policy, each.dtype) for each in self._servers)
@@ -103,7 +109,8 @@ class VLLM(Sampler):
     def start(self, policy: Policy, context: SamplerContext) -> None:
         super().start(policy, context)
         nodes = context.ranks.gather(lambda: 0 if self._urls else context.node)
-        self._leader = nodes.index(nodes[context.ranks.rank])  # the first rank that uses the same servers
+        self._peers = [rank for rank, node in enumerate(nodes) if node == nodes[context.ranks.rank]]
+        self._leader, self._emptied = self._peers[0], False  # the first of the ranks that use the same servers
         # Now, since it may load the base for a moment, and a server would leave no room.
         self._probe = Probe(policy, policy.context_length)
         if not self._urls:
@@ -121,16 +128,18 @@ class VLLM(Sampler):
         self._from_leader(self._take_servers)
 
     def sync(self, changed: bool = True) -> None:
-        ranks, weights = self._context.ranks, {}
+        ranks, weights, changed = self._context.ranks, {}, changed or self._emptied
         if changed:
             self._probe.score()
             if self.policy.trains_all_weights:
                 weights = gather_weights(self.policy, keep=ranks.rank == self._leader)
         if self._sleeps:  # every rank first gives back what it has used
             ranks.gather(torch.cuda.empty_cache)
-            self._from_leader(lambda: self._publisher.wake())
         if changed:
             self._served_name = self._from_leader(lambda: self._publisher.publish(weights))
+        elif self._sleeps:
+            self._from_leader(lambda: self._publisher.wake())
+        self._emptied = False
 
     def sample(self, requests: Sequence[Request], sampling: Sampling, tick: Tick) -> list[Completion]:
         return self.play([partial(_one_reply, request) for request in requests], sampling, tick)
@@ -141,20 +150,22 @@ class VLLM(Sampler):
             not 0 < sampling.temperature < protocol.LOWEST_TEMPERATURE,
             f"vLLM takes no temperature below {protocol.LOWEST_TEMPERATURE}, and {sampling.temperature} was asked for.",
         )
-        prompter, numbers = self.policy.prompter, dict[Tokens, int]()
+        prompter, engines = self.policy.prompter, protocol.engines_of(self._servers)
+        # The ranks take the engines in turn, a prompt each.
+        turns = count(self._peers.index(self._context.ranks.rank), len(self._peers))
+        engine_of: dict[Tokens, Engine] = defaultdict(lambda: engines[next(turns) % len(engines)])
 
         async def play(player: Player, send: Send) -> Completion:
-            number = None
+            engine = None
 
             async def generate(request: Request) -> Completion:
-                nonlocal number
-                # All turns of the episodes with one prompt go to one server, which has their start in its cache.
-                number = numbers.setdefault(request.prompt, len(numbers)) if number is None else number
-                chosen = self._servers[(self._context.ranks.rank + number) % len(self._servers)]
+                nonlocal engine
+                # All turns of the episodes with one prompt go to one engine, which has their start in its cache.
+                chosen, rank = engine = engine or engine_of[request.prompt]
                 own = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, request.room))
                 body = partial(protocol.completion_body, self._served_name, chosen, request, own, prompter)
                 read = partial(protocol.read_completion, self._served_name, request, own, prompter)
-                return await send(Call(f"{chosen.url}/v1/completions", body, read, protocol.Generated))
+                return await send(Call(f"{chosen.url}/v1/completions", body, read, protocol.Generated, rank))
 
             return await player(generate)
 
@@ -163,6 +174,7 @@ class VLLM(Sampler):
 
     def pause(self) -> None:
         if self._sleeps:
+            self._emptied = self.policy.trains_all_weights
             self._from_leader(lambda: self._publisher.sleep())
 
     def stop(self) -> None:
@@ -183,6 +195,8 @@ class VLLM(Sampler):
         sleep_mode = self._sleeps and bool(gpus)  # a server on a CPU refuses the mode, and sleeps without it
         share = server.free_share(self.policy.device, self._context.bytes_reserved) if shared else None
         arguments = server.serve_arguments(self.policy, len(gpus), sleep_mode, share, self._arguments)
+        if gpus and (lack := server.lack_of_processors(self.engines_on(len(gpus)))):
+            logger.warning("%s", lack)
         self._log = log = (self._context.run_folder() or Path(tempfile.mkdtemp(prefix="melrl-"))) / layout.SERVER_LOG
         logger.info("Starting vLLM, which logs to %s", log)
         self._server = started = server.Server(self._program, arguments, gpus, log)
@@ -216,13 +230,14 @@ class VLLM(Sampler):
         temporary = self._server.folder if self._server else tempfile.gettempdir()
         folder = Path(self.folder or run or temporary).expanduser().resolve() / f".melrl-weights-{name}"
         kind = FullPublisher if self.policy.trains_all_weights else AdapterPublisher
-        self._publisher = kind(self._probe, self._servers, folder, partial(self._run, tick=self._context.tick))
+        calling = partial(self._run, tick=self._context.tick)
+        self._publisher = kind(self._probe, self._servers, folder, calling, self._sleeps)
+        self._publisher.check_disk()
         if self._urls:
             briefly = partial(replace(self._client, timeout=LEAVING_SECONDS).run, tick=lambda _: None, retries=())
             self._closing.callback(self._publisher.leave, briefly, partial(self._client.run, tick=lambda _: None))
         else:
             self._closing.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._publisher.asleep = self._sleeps  # a killed run may have left them so
         self._publisher.check_servers()
 
     def _run(self, calls: Sequence[Call], tick: Tick) -> list[Any]:

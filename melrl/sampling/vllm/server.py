@@ -17,13 +17,13 @@ from melrl.errors import require
 from melrl.policy.policy import Policy
 from melrl.sampling.base import SamplerError
 from melrl.sampling.vllm import tether
+from melrl.sampling.vllm.parallel import Engines
 
 API_KEY = "VLLM_API_KEY"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes
 TRAINERS_RESERVE = 0.15  # of a shared GPU, for scoring while the server is awake
 LOG_TAIL_LINES, LOG_ERROR_LINES = 20, 4
 
-_PARALLEL = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size", "-tp", "-pp", "-dp")
 _REFUSED = {
     **dict.fromkeys(
         ("--host", "--port", "--uds", "--grpc-port"), "melrl's server is private. For another, give a url."
@@ -35,13 +35,25 @@ _REFUSED = {
 _LAUNCHER = re.compile("(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_|TORCHELASTIC_")
 
 
-def flags_in(arguments: Sequence[str]) -> set[str]:
-    return {word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("-")}
-
-
 def check_arguments(arguments: Sequence[str]) -> None:
-    for flag in flags_in(arguments) & _REFUSED.keys():
+    for flag in {word.partition("=")[0].replace("_", "-") for word in arguments} & _REFUSED.keys():
         require(False, f"model.sampler.arguments cannot hold {flag}. {_REFUSED[flag]}")
+    Engines.on(0, arguments)
+
+
+def lack_of_processors(engines: Engines) -> str | None:
+    """What to say if a server that this process starts would have too few."""
+    given = processors()
+    if given >= engines.processes:
+        return None
+    return (
+        f"vLLM needs {engines.processes} processors, and this process may use {given}. Under SLURM, raise "
+        "--cpus-per-task, and give srun --cpu-bind=none."
+    )
+
+
+def processors() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def find_program(command: str) -> str:
@@ -71,27 +83,25 @@ def serve_arguments(policy: Policy, gpus: int, sleeps: bool, share: float | None
         # Its LoRA kernels for a GPU take only half precision, which auto chooses.
         dtype = "auto" if gpus and dtype == "float32" else dtype
         arguments += [f"--dtype={dtype}", "--enable-lora", f"--max-lora-rank={rank}"]
+        arguments.append("--api-server-count=1")  # in place of one for each engine, which could not load an adapter
     arguments += ["--logprobs-mode=processed_logprobs", "--generation-config=vllm", "--disable-uvicorn-access-log"]
     # -1 is as long as fits, where the default fails unless the whole context does. The length picks LongRoPE's factors.
     arguments.append(f"--max-model-len={policy.context_length if policy.context_length == policy.rope_switch else -1}")
-    arguments.append("--api-server-count=1")  # several could not load an adapter
     if sleeps:
         arguments.append("--enable-sleep-mode")
     if share is not None:
         arguments.append(f"--gpu-memory-utilization={share}")
-    if gpus > 1 and flags_in(given).isdisjoint(_PARALLEL):
-        arguments.append(f"--data-parallel-size={gpus}")
-    return [*arguments, *given]
+    return [*arguments, f"--data-parallel-size={Engines.on(gpus, given).number}", *given]
 
 
-def environment(program: str, gpus: Sequence[int]) -> dict[str, str]:
+def environment(program: str, gpus: Sequence[int], adapters: bool) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if not _LAUNCHER.match(name)}
     if gpus:  # indices into those that this process sees, as Lightning's are
         visible = variables.get("CUDA_VISIBLE_DEVICES")
         names = visible.split(",") if visible else list(map(str, range(max(gpus) + 1)))
         require(max(gpus) < len(names), f"model.sampler.devices has {max(gpus)}, and CUDA_VISIBLE_DEVICES={visible}.")
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(names[index] for index in gpus)
-    modes = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    modes = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(adapters))}
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}  # for its workers
     path = os.pathsep.join([str(Path(program).parent), variables.get("PATH", os.defpath)])  # its compilers lie there
     return {**variables, **modes, **loopback, "PATH": path}
@@ -118,7 +128,7 @@ class Server:
     url = "http://localhost"
 
     def __init__(self, program: str, arguments: Sequence[str], gpus: Sequence[int], log: Path) -> None:
-        variables = environment(program, gpus)
+        variables = environment(program, gpus, adapters="--enable-lora" in arguments)
         self.folder = Path(tempfile.mkdtemp(prefix="melrl-"))
         self.socket = str(self.folder / "vllm")
         command = [program, *arguments, f"--uds={self.socket}"]

@@ -1,6 +1,7 @@
 """Keeping the servers on the trainer's weights. One rank does this for each server."""
 
 import logging
+import platform
 import secrets
 import shutil
 from abc import ABC, abstractmethod
@@ -23,13 +24,28 @@ from melrl.sampling.vllm.protocol import ServerInfo, Version
 
 logger = logging.getLogger("melrl")
 
+PARTS = ("weights", "kv_cache")  # of a sleeping server
 Run = Callable[[Sequence[Call]], list[Any]]
 
 
 class Publisher(ABC):
-    def __init__(self, probe: Probe, servers: Sequence[ServerInfo], folder: Path, run: Run) -> None:
+    def __init__(self, probe: Probe, servers: Sequence[ServerInfo], folder: Path, run: Run, sleeps: bool) -> None:
         self.policy, self.probe, self.servers, self.folder, self.run = probe.policy, probe, servers, folder, run
-        self.asleep = False
+        self.engines = protocol.engines_of(servers)
+        self.asleep = set(PARTS if sleeps else ())  # a killed run may have left them so
+
+    def check_disk(self) -> None:
+        """Refuse a folder with no room for one version. On another node, that is a temporary folder by default."""
+        size = 4 if not self.policy.trains_all_weights else self.policy.dtype.itemsize
+        needed = size * sum(weight.numel() for weight in self.policy.parameters.values())
+        shutil.rmtree(self.folder, ignore_errors=True)  # what a killed start left
+        place = next(parent for parent in self.folder.parents if parent.exists())
+        free = shutil.disk_usage(place).free
+        require(
+            free >= needed,
+            f"The weights for vLLM take {needed / 1e9:.3g} GB, and {place} on {platform.node()} has "
+            f"{free / 1e9:.3g} GB free. Set model.sampler.folder to a place with room, such as /dev/shm.",
+        )
 
     def check_servers(self) -> None:
         name = self.policy.settings.name
@@ -39,14 +55,15 @@ class Publisher(ABC):
             require(same, f"The vLLM server at {server.url} serves {server.model}. It must serve {name}.")
         self.wake()
         self._take_over()
-        for server, scores in zip(self.servers, self._score(Version(new_version(), is_adapter=False)), strict=True):
-            self.probe.check_base(server, scores)
+        for engine, scores in zip(self.engines, self._score(Version(new_version(), is_adapter=False)), strict=True):
+            self.probe.check_base(engine, scores)
 
     def publish(self, weights: dict[str, Tensor]) -> Version:
         """Send the weights that the probe has just scored. `weights` are the gathered ones, where all are trained."""
         version = Version(new_version(), is_adapter=not self.policy.trains_all_weights)
         self._send(version.name, weights)
-        self.probe.check_arrival(self.servers, self._score(version))
+        self.wake()
+        self.probe.check_arrival(self.engines, self._score(version))
         return version
 
     @abstractmethod
@@ -59,19 +76,23 @@ class Publisher(ABC):
     @abstractmethod
     def _withdraw(self, run: Run, patient_run: Run) -> None: ...
 
-    def sleep(self) -> None:
-        self.asleep = True
-        self._post("/sleep?level=1")  # the weights wait in host memory
+    @abstractmethod
+    def sleep(self) -> None: ...
 
-    def wake(self) -> None:
-        if self.asleep:
-            self._post("/wake_up")
-            self.asleep = False
+    def wake(self, parts: Sequence[str] = PARTS, run: Run | None = None) -> None:
+        """Part by part, since a part that is awake already is then left alone."""
+        for part in (part for part in parts if part in self.asleep):
+            (run or self.run)([Call(f"{server.url}/wake_up?tags={part}", dict) for server in self.servers])
+            self.asleep.remove(part)
+
+    def _sleep(self, level: int) -> None:
+        self.asleep = set(PARTS)
+        self._post(f"/sleep?level={level}")
 
     def leave(self, run: Run, patient_run: Run) -> None:
         """Leave servers that outlive the run as they were found. `run` gives up soon, in case they hang."""
         try:
-            run([Call(f"{server.url}/wake_up", dict) for server in self.servers if self.asleep])
+            self.wake(run=run)
             self._withdraw(run, patient_run)
         except MelrlError as error:
             logger.warning("The run's weights may still be loaded. %s", error)
@@ -86,11 +107,11 @@ class Publisher(ABC):
 
     def _score(self, version: Version) -> list[Any]:
         tokens = self.probe.tokens
-        bodies = [partial(protocol.scoring_body, version.address(server), tokens) for server in self.servers]
-        read = partial(protocol.read_scores, tokens)
-        return self.run(
-            [Call(f"{s.url}/v1/completions", body, read) for s, body in zip(self.servers, bodies, strict=True)]
-        )
+        read, calls = partial(protocol.read_scores, tokens), []
+        for server, rank in self.engines:
+            body = partial(protocol.scoring_body, version.address(server), tokens)
+            calls.append(Call(f"{server.url}/v1/completions", body, read, engine=rank))
+        return self.run(calls)
 
     def _unseen(self, error: SamplerError) -> SamplerError:
         return SamplerError(f"{error}\nThe server must see {self.folder}: set model.sampler.folder.")
@@ -98,6 +119,9 @@ class Publisher(ABC):
 
 class AdapterPublisher(Publisher):
     """Each version is an adapter of its own name, so runs can share a server."""
+
+    def sleep(self) -> None:
+        self._sleep(level=1)  # each engine's base waits in host memory
 
     def _take_over(self) -> None:
         rank = self.policy.adapter_rank
@@ -107,6 +131,7 @@ class AdapterPublisher(Publisher):
             Version("", is_adapter=True).require_label(label)
 
     def _send(self, version: str, weights: dict[str, Tensor]) -> None:
+        self.wake()
         self._withdraw(self.run, self.run)
         shutil.rmtree(self.folder, ignore_errors=True)
         path = self.folder / version
@@ -135,6 +160,14 @@ class FullPublisher(Publisher):
 
     _label: str | None = None
 
+    def sleep(self) -> None:
+        self._relabel(new_version())  # so that whoever finds them empty loads the base again
+        self._sleep(level=2)  # it drops the weights, which the update is about to outdate
+
+    def _relabel(self, version: str) -> None:
+        self._label = version
+        self._post("/update_weight_version", new_version=version)
+
     def _take_over(self) -> None:
         """A killed run leaves its weights behind."""
         labels = zip(self.servers, self._labels(self.run), strict=True)
@@ -144,8 +177,8 @@ class FullPublisher(Publisher):
         shutil.rmtree(self.folder, ignore_errors=True)
         with naming_the_disk(self.folder):
             save_gathered(self.policy, weights, self.folder / version)
-        self._label = version
-        self._post("/update_weight_version", new_version=version)
+        self._relabel(version)
+        self.wake(["weights"])  # the cache follows, and so leaves room for the loading
         try:
             self.run([_reload(server, str(self.folder / version)) for server in self.servers])
         except SamplerError as error:

@@ -1,8 +1,7 @@
 """`melrl plan`: the memory and disk that a run will need, with no weights loaded and none of its devices at hand."""
 
-import argparse
+import math
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from melrl.policy import loading
 from melrl.policy.footprint import Footprint
 from melrl.policy.memory import budgets_for
 from melrl.policy.settings import check_combination, check_sampler
+from melrl.sampling import VLLM
 from melrl.training import flags
 from melrl.training.callbacks.recorder import SAVED_GROUPS
 from melrl.training.callbacks.saving import BYTES_PER_WEIGHT
@@ -60,7 +60,13 @@ class RunPlan:
             lines[-1] += f" Each sync with vLLM writes {_gb(job.itemsize * job.trained)} GB more, and removes it."
         if host := job.host_bytes():
             lines.append(f"Host memory: {_gb(host)} GB on each machine, for weights on their way to and from vLLM.")
-        if job.vllm and not job.server_gpus:
+        if job.server_gpus:
+            lines.append(
+                f"vLLM: {job.engines} x {job.server_gpus} GPUs on each machine. An engine's KV cache holds "
+                f"{job.cached_rows()} rows of {job.prompt_tokens + job.max_new_tokens} tokens, and its share of a step "
+                f"is {math.ceil(job.problems * job.group_size / job.engines / job.nodes)}."
+            )
+        elif job.vllm:
             lines.append("The vLLM server is not counted: it is taken to have memory of its own.")
         return "\n".join([*lines, self._verdict()])
 
@@ -96,6 +102,7 @@ def plan(arguments: Sequence[str], device_gb: float | None, prompt_tokens: int) 
     written = turns * data.max_new_tokens  # what an environment says is unknown here, and counts as prompt
     start = model.start_run  # whose export need not be there yet
     name, lora, adapter = (model.name, model.lora, model.adapter) if start is None else (start.base, start.lora, None)
+    engines, server_gpus = _shared_engines(model.sampler if on_gpu else None, trainer.devices, devices)
     job = JobSpec(
         model=Footprint.of(name, lora, adapter, compute.fast_path),
         on_gpu=on_gpu,
@@ -108,7 +115,8 @@ def plan(arguments: Sequence[str], device_gb: float | None, prompt_tokens: int) 
         quantization=model.quantization,
         reference=model.adapter is not None or (model.lora is None and model.objective.needs_reference()),
         vllm=model.sampler is not None,
-        server_gpus=_server_gpus(model.sampler, trainer.devices, devices) if on_gpu else 0,
+        engines=engines,
+        server_gpus=server_gpus,
         server_sleeps=getattr(model.sampler, "sleep", None) is not False,
         micro_batch_tokens=compute.micro_batch_tokens or defaults.micro_batch_tokens,
         kv_cache_gb=compute.kv_cache_gb or defaults.kv_cache_gb,
@@ -157,16 +165,14 @@ def _longest_after_the_prompt(objective: Any, max_new_tokens: int) -> int:
     return 2 * max_new_tokens + analysis
 
 
-def _server_gpus(sampler: Any, devices: Any, count: int) -> int:
+def _shared_engines(sampler: Any, devices: Any, count: int) -> tuple[int, int]:
+    """vLLM's engines and the GPUs of each, if it uses any of the trainer's."""
+    if not isinstance(sampler, VLLM):
+        return 0, 0
     trainers = set(devices if isinstance(devices, list) else range(count))
-    if sampler is None or (not sampler.sleep if sampler.url else trainers.isdisjoint(sampler.devices or trainers)):
-        return 0
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for kind in ("tensor", "pipeline"):
-        parser.add_argument(f"-{kind[0]}p", f"--{kind}-parallel-size", f"--{kind}_parallel_size", type=int, default=1)
-    words = shlex.split(sampler.arguments) if isinstance(sampler.arguments, str) else sampler.arguments
-    sizes = parser.parse_known_args(words)[0]
-    return int(sizes.tensor_parallel_size * sizes.pipeline_parallel_size)
+    engines = sampler.engines_on(len(sampler.devices or trainers))
+    shares = sampler.sleep if sampler.url else not trainers.isdisjoint(sampler.devices or trainers)
+    return engines if shares else (0, 0)
 
 
 def _gb(size: float) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from melrl.policy.backend import CPU_LOGITS_CHUNK, GPU_LOGITS_CHUNK
 from melrl.policy.fast.linear import MAX_PACKED_BYTES
 from melrl.policy.footprint import Footprint
+from melrl.policy.memory import GPU_CACHE_SHARE
 from melrl.sampling.vllm.server import TRAINERS_RESERVE
 
 FP32 = 4
@@ -26,7 +27,7 @@ class JobSpec:
 
     Attributes:
         itemsize: Bytes of a number in the products.
-        server_gpus: How many of the trainer's GPUs share one copy of vLLM's weights; 0 if it uses none of them.
+        engines: vLLM's on a machine, and `server_gpus` the GPUs of each; 0 if it uses none of the trainer's.
         longest: Tokens in the longest sequence of an update.
         averages: Moving averages of the trained weights, and `teacher_weights` those of other models, for teachers.
     """
@@ -42,6 +43,7 @@ class JobSpec:
     quantization: str | None
     reference: bool
     vllm: bool
+    engines: int
     server_gpus: int
     server_sleeps: bool
     micro_batch_tokens: int
@@ -86,9 +88,14 @@ class JobSpec:
         return held | {"cache": PhaseBytes(cache, stays * cache)}
 
     def host_bytes(self) -> float:
-        """Host memory: the weights of each sleeping engine, and a copy of all weights during a sync."""
-        parked = self.devices // self.server_gpus if self.server_gpus and self.server_sleeps else 0
-        return self.vllm * (parked + self.all_weights) * self.itemsize * self.model.weights
+        """Host memory: all weights during a sync, or under an adapter the base of each sleeping engine."""
+        copies = self.vllm if self.all_weights else self.engines * self.server_sleeps
+        return copies * self.itemsize * self.model.weights
+
+    def cached_rows(self) -> int:
+        """How many rollouts at full length the KV cache of one of vLLM's engines holds."""
+        row = self.itemsize * self.model.cached * (self.prompt_tokens + self.max_new_tokens)
+        return int(self.server_gpus * self.parts()["cache"].sampling / row)
 
     def total(self) -> PhaseBytes:
         return PhaseBytes(*map(sum, zip(*self.parts().values(), strict=True)))
@@ -152,4 +159,6 @@ class JobSpec:
         block = self.kv_cache_gb * 2**30
         if not self.model.fast:
             return min(block, wanted)
-        return block if self.on_gpu else min(block, self.device_bytes / 2)  # as `largest_block` bounds it
+        # As `largest_block` bounds it.
+        largest = GPU_CACHE_SHARE * (self.device_bytes - others) if self.on_gpu else self.device_bytes / 2
+        return min(block, max(largest, token * self.longest))

@@ -35,7 +35,7 @@ def _changes(job: JobSpec) -> Iterator[dict[str, Any]]:
         yield {"kv_cache_gb": int(10 * room / 2**30) / 10}
     gpus = 2 * max(1, job.server_gpus)
     if job.on_gpu and not job.quantization and job.devices % gpus == 0 and (job.server_gpus or not job.vllm):
-        yield {"vllm": True, "server_gpus": gpus}
+        yield {"vllm": True, "engines": job.devices // gpus, "server_gpus": gpus}
     if job.on_gpu and not job.quantization and job.ranks < MOST_GPUS:
         more = {"devices": 2 * job.devices} if 2 * job.devices <= GPUS_IN_A_MACHINE else {"nodes": 2 * job.nodes}
         yield {"sharded": True, **more}
@@ -48,9 +48,7 @@ def _flags(job: JobSpec) -> dict[str, Any]:
         "model.compute.kv_cache_gb": job.kv_cache_gb,
         "model.sampler": "VLLM" if job.vllm else None,
         "model.sampler.sleep": str(job.server_sleeps).lower(),
-        "model.sampler.arguments": f'"-tp {job.server_gpus} -dp {job.devices // job.server_gpus}"'
-        if job.server_gpus > 1
-        else None,
+        "model.sampler.arguments": f'"-tp {job.server_gpus}"' if job.server_gpus > 1 else None,
         "trainer.strategy": "fsdp" if job.sharded else None,
         "trainer.devices": job.devices,
         "trainer.num_nodes": job.nodes,

@@ -15,11 +15,11 @@ from melrl.config.cli import Configs, parse, to_arguments
 from melrl.errors import require, require_at_least
 from melrl.objectives import MEL, Replay
 from melrl.objectives.base import with_parts
-from melrl.ranks import Ranks
 from melrl.report.lessons import LessonReport
 from melrl.training.data import RolloutDataModule, Rollouts
 from melrl.training.describe import defaults_of
 from melrl.training.module import PolicyModule
+from melrl.training.processes import ranks_of
 from melrl.training.trainer import Trainer
 from melrl.workflows.probe.folder import ProbeFolder
 from melrl.workflows.probe.trial import ProblemHint, try_lessons
@@ -92,7 +92,7 @@ class _Prober:
         def take_folder() -> None:
             self._folder = self._closing.enter_context(closing(self._open_folder()))
 
-        Ranks(trainer.global_rank, trainer.world_size).from_first(take_folder)
+        ranks_of(trainer).from_first(take_folder)
 
     def close(self) -> None:
         self._closing.close()

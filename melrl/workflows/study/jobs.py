@@ -1,6 +1,5 @@
 """Running a study's fits, each in a process of its own, which returns all its memory and can start its own ranks."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -18,11 +17,11 @@ import torch
 
 from melrl import limits
 from melrl.errors import require
+from melrl.ranks import signal_when_parent_dies
 from melrl.runs import layout
 from melrl.training.trainer import STOP_SIGNALS
 
 POLL_SECONDS = 0.1
-_PR_SET_PDEATHSIG = 1
 
 Slot = Mapping[str, str]  # the environment variables that give a job its share of the machine
 
@@ -103,10 +102,7 @@ def _start(job: Job, slot: Slot, to_log: bool) -> subprocess.Popen[bytes]:
     later = job.arguments_from(job.after) if job.arguments_from and job.after else []
     placing = [f"--seed_everything={job.seed}", f"--trainer.default_root_dir={job.folder}", "--ckpt_path=last"]
     command = [sys.executable, "-m", "melrl", "fit", *job.arguments, *later, *placing]
-    # However the study dies, Linux then tells the run to save and stop.
-    die_with_parent = (
-        partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM) if sys.platform == "linux" else None
-    )
+    die_with_parent = partial(signal_when_parent_dies, signal.SIGTERM)  # so that the run saves and stops
     with layout.naming_the_disk(job.folder):
         if to_log:
             job.folder.mkdir(parents=True, exist_ok=True)

@@ -1,28 +1,37 @@
 """Estimates what the `reproduce-*` configs would cost on 8 H100s. Nothing here is measured: see docs/results.md."""
 
-from dataclasses import dataclass
+import tempfile
+
+from transformers import Qwen3Config
+
+from melrl.workflows.plan import plan
 
 GPUS, STEPS, VALIDATIONS, CHECKPOINTS, SEEDS = 8, 140, 15, 14, 3
 FLOPS, BANDWIDTH, LAUNCH_SECONDS, DISK = 400e12, 2e12, 0.002, 2e9
-ROOM = 68e9  # of a GPU's 80 GB, as `melrl plan` has it
 ROLLOUTS, MIXED_SHARE, ANALYSES, KEPT_SHARE, BENCHMARK_PROBLEMS = 1024, 0.5, 128, 0.5, 1275
 PROMPT, SOLUTION, SOLUTION_CAP, ANALYSIS, ANALYSIS_CAP = 200, 1500, 4096, 500, 1024
+SHAPE = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
+QWEN3 = {4: (2560, 9728, 36, 32, True), 8: (4096, 12288, 36, 32, False), 14: (5120, 17408, 40, 40, False)}
 
 
-@dataclass
 class Model:
-    name: str
-    weights: float
-    layers: int
+    """vLLM's engines and their caches are those that `melrl plan` finds for the config."""
+
+    def __init__(self, size: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            shape = dict(zip(SHAPE, QWEN3[size], strict=True))
+            Qwen3Config(vocab_size=151936, num_key_value_heads=8, head_dim=128, **shape).save_pretrained(folder)
+            self.job = plan([f"--config=reproduce-{size}b", f"--model.name={folder}"], 80, 512).job
+        self.name = f"Qwen3-{size}B, {self.job.engines} engines of {self.job.cached_rows()} rows"
+        self.weights = self.job.model.weights
 
     def generate(self, rows: int, prompt: int, length: int, cap: int) -> float:
-        """Seconds. A decode step reads the bf16 weights and the cache of every live row."""
-        token_bytes = self.layers * 8 * 128 * 2 * 2  # KV heads, head size, key and value, bf16
-        cache = ROOM - self.weights * (2 + 12 / GPUS)  # beside vLLM's copy, and the shards of weights and Adam's state
-        own, slots = rows / GPUS, cache / ((prompt + length) * token_bytes)
+        """Seconds. In a decode step, an engine's GPUs read its bf16 weights and the cache of every live row."""
+        job, token_bytes = self.job, 2 * self.job.model.cached
+        own, slots = rows / job.engines, job.server_gpus * job.parts()["cache"].sampling / ((prompt + length) * token_bytes)
         steps = max(own - slots, 0) * length / slots + cap
         read = steps * 2 * self.weights + own * length * (prompt + length / 2) * token_bytes
-        return read / BANDWIDTH + steps * LAUNCH_SECONDS + own * prompt * 2 * self.weights / FLOPS
+        return (read / BANDWIDTH + own * prompt * 2 * self.weights / FLOPS) / job.server_gpus + steps * LAUNCH_SECONDS
 
     def update(self, tokens: float) -> float:
         return tokens * 8 * self.weights / FLOPS / GPUS  # forward, again under checkpointing, and backward
@@ -49,5 +58,5 @@ if __name__ == "__main__":
     print(
         f"| Model | Step (s): GRPO, MEL | Validation (h) | Run (h): GRPO, MEL | GPU-hours for {SEEDS} seeds of both |"
     )
-    for model in (Model("Qwen3-4B", 4.02e9, 36), Model("Qwen3-8B", 8.19e9, 36), Model("Qwen3-14B", 14.8e9, 40)):
+    for model in map(Model, QWEN3):
         print(model.row())

@@ -91,6 +91,22 @@ def test_the_pages_show_the_examples_as_they_are(example, page):
     assert (DOCS / "examples" / example).read_text() in (DOCS / page).read_text()
 
 
+@pytest.mark.parametrize(("status", "left", "requeued"), [(137, 200, True), (1, 5000, False), (0, 200, False)])
+def test_the_slurm_script_requeues_only_a_run_that_ran_out_of_time(tmp_path, status, left, requeued):
+    ends = {"srun": f"exit {status}", "squeue": f"echo $(($(date +%s) + {left}))", "scontrol": ""}
+    for name, end in ends.items():
+        Path(name).write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > {name}.got\n{end}\n')
+        Path(name).chmod(0o755)
+    given = {"CPUS_PER_TASK": "8", "JOB_NUM_NODES": "2", "NTASKS_PER_NODE": "8", "JOB_ID": "7"}
+    env = {f"SLURM_{key}": value for key, value in given.items()} | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", DOCS / "examples/slurm.sh", "my run", "--config=paper-4b"], env=env)
+    assert (done.returncode, Path("scontrol.got").exists()) == (status, requeued)
+    words = Path("srun.got").read_text().splitlines()
+    assert words[:5] == ["--cpus-per-task=8", "--cpu-bind=none", "--kill-on-bad-exit=1", "melrl", "fit"]
+    trainer = parse("plan", words[5:]).trainer
+    assert (trainer.num_nodes, trainer.devices, trainer.default_root_dir) == (2, 8, "my run")
+
+
 def test_the_data_guides_settings_name_sources(tmp_path, monkeypatch):
     Path("my_tasks.py").write_text("def passes_tests(problem, text): return True")
     monkeypatch.syspath_prepend(tmp_path)

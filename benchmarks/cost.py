@@ -28,7 +28,10 @@ class Model:
     def generate(self, rows: int, prompt: int, length: int, cap: int) -> float:
         """Seconds. In a decode step, an engine's GPUs read its bf16 weights and the cache of every live row."""
         job, token_bytes = self.job, 2 * self.job.model.cached
-        own, slots = rows / job.engines, job.server_gpus * job.parts()["cache"].sampling / ((prompt + length) * token_bytes)
+        own, slots = (
+            rows / job.engines,
+            job.server_gpus * job.parts()["cache"].sampling / ((prompt + length) * token_bytes),
+        )
         steps = max(own - slots, 0) * length / slots + cap
         read = steps * 2 * self.weights + own * length * (prompt + length / 2) * token_bytes
         return (read / BANDWIDTH + own * prompt * 2 * self.weights / FLOPS) / job.server_gpus + steps * LAUNCH_SECONDS

@@ -7,7 +7,7 @@ model:
       analyst:
         class_path: GuidedAnalyst
         init_args:
-          part_tokens: 20
+          part_tokens: 40
           prompt: |-
             Compare a wrong and a right attempt, and say briefly what to learn from them.
             Problem: {question}

@@ -120,7 +120,7 @@ class _Site:
                 yield each
 
     def _validation_pages(self, problems: dict[tuple[str, str], Row]) -> Iterator[Page]:
-        """Also fills `problems` with each one's first and latest greedy reply, and a mark for each step."""
+        """Also fills `problems` with each one's first, latest and latest right greedy reply, and a mark for each step."""
         for step, path in self._validations.items():
             groups: dict[tuple[str, str], list[Row]] = {}
             for row in read_rows(path):
@@ -129,7 +129,7 @@ class _Site:
                 for group in each.content["items"]:
                     row = group["rows"][0]
                     seen = problems.setdefault((row["benchmark"], row["problem_id"]), {"before": row, "marks": []})
-                    seen["after"] = row
+                    seen |= {"after": row, "last_right": row} if row["correct"] else {"after": row}
                     seen["marks"].append((step, row["correct"], each.file))
                 yield each
 
@@ -176,9 +176,11 @@ def _problem_pages(problems: Sequence[Row]) -> Iterator[Page]:
     """The problems that changed come first."""
     for each in problems:
         each["benchmark"] = each["after"]["benchmark"]
+        if not each["after"]["correct"]:  # it is also lost if it was right only in between
+            each["before"] = each.get("last_right", each["before"])
         each["change"] = _CHANGES[bool(each["before"]["correct"]), bool(each["after"]["correct"])]
     order, counts = ["lost", "gained", "kept", "unsolved"], Counter(each["change"] for each in problems)
-    summary = f"From each problem's first validation to its last: {', '.join(f'{counts[k]:,} {k}' for k in order)}."
+    summary = f"At the last validation: {', '.join(f'{counts[k]:,} {k}' for k in order)}."
     for number, chunk in enumerate(_chunks(sorted(problems, key=lambda each: order.index(each["change"])))):
         items = [each | {"marks": _marks(each)} for each in chunk]
         filters = {key: _values(chunk, key) for key in ("change", "benchmark")}

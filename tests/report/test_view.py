@@ -67,6 +67,16 @@ def test_large_steps_are_split_and_every_link_still_holds(marked_up, tmp_path, m
     assert not any("<img src=x" in text or "<b>run" in text for text in texts.values())
 
 
+def test_a_problem_that_was_right_only_in_between_is_lost(tmp_path):
+    writer = RunWriter(write_run(tmp_path / "run", steps=2, samples=0, benchmarks={"A": 2}))
+    for step in range(3):
+        row = {"benchmark": "A", "problem_id": "p", "question": "Q", "correct": step == 1, "text": f"reply {step}"}
+        writer.write_validation(step, [row])
+    writer.close()
+    text = melrl.view(writer.path).with_name("problems.html").read_text()
+    assert "1 lost, 0 gained" in text and re.findall(r"reply \d", text) == ["reply 1", "reply 2"]
+
+
 def test_a_second_call_replaces_only_its_own_files(tmp_path):
     run, out = write_run(tmp_path / "run", steps=2, samples=0, benchmarks={"A": 2}), tmp_path / "out"
     melrl.view(run, out)

@@ -133,6 +133,7 @@ def pretend_gpu():
     with ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(patch.object(torch.cuda, name, lambda *_, answer=answer, **__: answer))
+        stack.enter_context(patch.object(torch.accelerator, "current_accelerator", lambda **_: None))  # of a CUDA build
         stack.enter_context(patch.dict("os.environ", HF_DEACTIVATE_ASYNC_LOAD="1"))  # a mode holds for one thread
         # It would compare devices, and reads some of them inside an operator, where the CPU answers.
         stack.enter_context(

@@ -120,7 +120,7 @@ class _Site:
                 yield each
 
     def _validation_pages(self, problems: dict[tuple[str, str], Row]) -> Iterator[Page]:
-        """Also fills `problems` with each one's first, latest and latest right greedy reply, and a mark for each step."""
+        """Also fills `problems` with the greedy replies that their page may show, and a mark for each step."""
         for step, path in self._validations.items():
             groups: dict[tuple[str, str], list[Row]] = {}
             for row in read_rows(path):

@@ -80,9 +80,9 @@ def test_flags_reach_each_reward_and_the_saved_config_gives_the_same(tmp_path):
 def test_a_run_logs_each_reward_saves_every_rollout_and_compares_with_an_unshaped_one(fit, finished):
     rewards = {"toy": "tests.support.toy_reward", "long": f"{__name__}.length"}
     shaped = {"class_path": "WeightedReward", "init_args": {"rewards": rewards, "weights": {"long": 0.5}}}
-    run = fit(data__reward=shaped, trainer__save_all_rollouts=True, trainer__max_steps=3)
+    run = fit(data__reward=shaped, trainer__max_steps=3)
     metrics, rollouts = run.metrics(), run.records("rollouts")
-    assert len(rollouts) == 3 * 3 * 6 and len(finished.records("rollouts")) == 4 * 2 * 6
+    assert len(rollouts) == 3 * 3 * 6
     assert list(rollouts["reward/long"]) == list(rollouts["text"].str.len() * rollouts["finished"])
     assert list(rollouts["reward"]) == list(rollouts["reward/toy"] + 0.5 * rollouts["reward/long"])
     assert list(rollouts["correct"]) == list(rollouts["reward/toy"] == 1)

@@ -108,9 +108,9 @@ def test_a_reward_that_exits_is_a_failure(fit):
         fit(**ONE_STEP, data__reward=exiting_reward)
 
 
-def test_saving_all_rollouts_from_a_resume_on_is_no_change_of_method(fit, copy):
-    run = fit(ckpt_path="last", trainer__max_steps=5, trainer__save_all_rollouts=True)
-    assert list(run.records("rollouts").groupby("step").size()) == [12, 12, 12, 12, 18]
+def test_saving_fewer_rollouts_from_a_resume_on_is_no_change_of_method(fit, copy):
+    run = fit(ckpt_path="last", trainer__max_steps=5, trainer__save_all_rollouts=False)
+    assert list(run.records("rollouts").groupby("step").size()) == [18, 18, 18, 18, 12]
     assert methods(copy) == {"MEL"}
 
 

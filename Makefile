@@ -38,6 +38,6 @@ lint: .venv/installed-dev
 
 .venv-lowest/installed: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-lowest
-	sed -nE 's/^    "([[:alnum:]_-]+)(\[.*\])?>=([0-9.]+).*",$$/\1==\3/p' pyproject.toml > .venv-lowest/bounds.txt
+	sed -nE 's/^    "([[:alnum:]_-]+)(\[.*\])?>=([0-9.]+).*",.*$$/\1==\3/p' pyproject.toml > .venv-lowest/bounds.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/bounds.txt --editable . hypothesis nbclient pytest pytest-xdist wandb
 	touch $@

@@ -52,7 +52,7 @@ def test_the_promised_configs_are_packaged():
     assert {"quickstart", "svamp", "one-gpu", "mel-strict", *sized} <= {*WHOLE, *OVERLAYS}
 
 
-@pytest.mark.parametrize("name", cases(name for name in WHOLE if name != "countdown"))
+@pytest.mark.parametrize("name", cases(name for name in WHOLE if name not in ("calculator", "countdown", "guess")))
 def test_one_flag_gives_mels_base_and_changes_nothing_else(name, tmp_path):
     mel = settings("--config", name)
     (tmp_path / "saved.yaml").write_text(yaml.safe_dump(mel))

@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -178,16 +179,16 @@ def test_an_automatic_dtype_is_reused_on_other_hardware(fit, monkeypatch):
 
 @pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(fit, finished, monkeypatch):
-    write = Path.write_bytes
+    fsync = os.fsync
 
-    def fill_up(path, data):
-        if "step-000004" in path.name:
-            write(path, data[:100])
+    def fill_up(descriptor):
+        for partial in Path("run/checkpoints").glob("*step-000004*"):
+            os.truncate(partial, 100)
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write(path, data)
+        fsync(descriptor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", fill_up)
+        patch.setattr(os, "fsync", fill_up)
         with pytest.raises(MelrlError, match="No space left"):
             fit(trainer__checkpoints__keep_last=1)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000002.ckpt"]

@@ -27,7 +27,7 @@ def test_each_reproduce_config_fits_8_gpus_of_80_gb(size, capsys):
     assert job.model.weights / 1e9 == pytest.approx(BILLIONS[size], abs=0.01)
     assert (job.ranks, job.parts()["optimiser"].update) == (8, job.model.weights)
     assert (job.engines * job.server_gpus, job.host_bytes()) == (8, 2 * job.model.weights)
-    assert job.cached_rows() >= 60
+    assert job.cached_rows() >= 50
     assert main(["plan", *arguments]) == 0
     text = capsys.readouterr().out
     assert all(

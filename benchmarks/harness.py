@@ -21,6 +21,7 @@ class Work:
     """One GRPO step with LoRA rank 16 on all linear layers and no KL, as both trainers are given it."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    source: str = "svamp"
     problems: int = 8
     group_size: int = 8
     max_new_tokens: int = 128

@@ -24,7 +24,7 @@ class Alternating(melrl.Reward):
 
 
 def problems_of(work: Work) -> list[Problem]:
-    return list(melrl.load_problems(melrl.Source("svamp", limit=work.problems), split="train"))
+    return list(melrl.load_problems(melrl.Source(work.source, limit=work.problems), split="train"))
 
 
 def run_melrl(work: Work, folder: str, mel: bool = False, endless: bool = False, **compute: Any) -> dict[str, Any]:
@@ -75,6 +75,34 @@ class Enough(Exception):
     """Ends a probe."""
 
 
+def trl_settings(work: Work, dtype: str, micro_batch: int, continuous: bool) -> dict[str, Any]:
+    return {
+        "use_cpu": True,
+        "bf16": dtype == "bfloat16",
+        "model_init_kwargs": {"dtype": dtype},
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": work.problems * work.group_size // micro_batch,
+        "num_generations": work.group_size,
+        "max_completion_length": work.max_new_tokens,
+        "use_transformers_continuous_batching": continuous,
+        # Left to itself, it takes half of the machine's memory for its cache.
+        "transformers_continuous_batching_config": {"max_memory_percent": 0.1} if continuous else None,
+        "loss_type": "grpo",
+        "beta": 0.0,
+        "max_steps": work.steps,
+        "seed": work.seed,
+        "save_strategy": "no",
+        "report_to": [],
+    }
+
+
+def trl_lora() -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+
+
 def run_trl(
     work: Work,
     folder: str,
@@ -87,7 +115,6 @@ def run_trl(
     """A probe stops after `rows_to_train`. It takes its samples from the file `samples`, or leaves them there."""
     import torch
     from datasets import Dataset
-    from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -125,27 +152,7 @@ def run_trl(
         return [float(index % 2) for index in range(len(completion_ids))]
 
     rows = [{"prompt": [{"role": "user", "content": f"{p.question}\n{work.instruction}"}]} for p in problems_of(work)]
-    arguments = GRPOConfig(
-        folder,
-        use_cpu=True,
-        bf16=dtype == "bfloat16",
-        model_init_kwargs={"dtype": dtype},
-        gradient_checkpointing=False,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=work.problems * work.group_size // micro_batch,
-        num_generations=work.group_size,
-        max_completion_length=work.max_new_tokens,
-        use_transformers_continuous_batching=continuous,
-        # Left to itself, it takes half of the machine's memory for its cache.
-        transformers_continuous_batching_config={"max_memory_percent": 0.1} if continuous else None,
-        loss_type="grpo",
-        beta=0.0,
-        max_steps=work.steps,
-        seed=work.seed,
-        save_strategy="no",
-        report_to=[],
-    )
-    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    arguments, lora = GRPOConfig(folder, **trl_settings(work, dtype, micro_batch, continuous)), trl_lora()
     data = Dataset.from_list(rows)
     with suppress(Enough):
         Timed(work.model, alternating, arguments, train_dataset=data, peft_config=lora, callbacks=[Clock()]).train()

@@ -31,14 +31,14 @@ def floor_seconds(report: dict[str, Any], rate: float) -> float:
     return 3 * 2 * products / rate
 
 
-def tune_trl(rates: dict[str, float]) -> tuple[dict[str, Any], list[str]]:
+def tune_trl(rates: dict[str, float], work: Work) -> tuple[dict[str, Any], list[str]]:
     """TRL's best settings, one at a time, on the full step. A probe runs the phases that its setting can change, stops
     halfway through the update's micro-batches, and is cut short once it has lost."""
     notes: list[str] = []
 
     def probe(settings: dict[str, Any], limit: float | None, **part: Any) -> dict[str, Any] | None:
         try:
-            report = measure("trl", Work(), limit, **settings, **{"rows_to_train": HALF} | part)
+            report = measure("trl", work, limit, **settings, **{"rows_to_train": HALF} | part)
             outcome = (
                 "slower" if report is None else "sampling {sampling:.1f} s, update {update:.1f} s".format(**report)
             )
@@ -61,6 +61,7 @@ def tune_trl(rates: dict[str, float]) -> tuple[dict[str, Any], list[str]]:
         for key, value, phase, part in (
             ("micro_batch", 4, "update", {"samples": samples}),
             ("micro_batch", 16, "update", {"samples": samples}),
+            ("micro_batch", 32, "update", {"samples": samples}),
             ("continuous", True, "sampling", {"rows_to_train": 0}),
         ):
             report = probe(best | {key: value}, record[phase], **part)
@@ -80,7 +81,7 @@ def summarise(reports: list[Any]) -> dict[str, Any]:
 
 def benchmark(rounds: int, trl_settings: dict[str, Any] | None) -> dict[str, Any]:
     rates = {dtype: matrix_rate(dtype) for dtype in ("float32", "bfloat16")}
-    settings, probes = (trl_settings, []) if trl_settings else tune_trl(rates)
+    settings, probes = (trl_settings, []) if trl_settings else tune_trl(rates, Work())
     ours_each: list[Any] = []
     theirs_each: list[Any] = []
     for seed in range(rounds):

@@ -13,7 +13,7 @@ _HOMES = {
     "rewards": ["CountdownReward", "FunctionReward", "MathReward", "MathVerifyReward", "Reward", "WeightedReward"],
     "rewards.trl": ["TRLReward"],
     "environments": ["Environment"],
-    "problems": ["Source", "load_problems"],
+    "problems": ["Curriculum", "ReasoningGym", "Source", "load_problems"],
     "policy.settings": ["Compute", "Lora"],
     "prompt_format": ["PromptFormat"],
     "sampling": ["VLLM"],

@@ -35,6 +35,8 @@ from melrl.sampling.thinking import OpenThinking
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Episodes = tuple[Completion, ...]  # those of one prompt
+Play = Callable[[Sequence[int]], list[Episodes]]  # of the prompts with these indices
 logger = logging.getLogger("melrl")
 
 
@@ -63,6 +65,7 @@ class PolicyActor:
         self.random = random.Random(str([*map(int, self.seed), self.step]))
         self.generated_tokens = 0
         self.rollouts: list[Group] = []  # every whole group under its usual prompt, an objective's refills too
+        self.lag = 0  # steps by which the weights that sampled its first rollouts are behind
         self._calls = 0
         self._messages: dict[Tokens, str] = {}  # of the prompts for episodes that `encode` has given out
 
@@ -86,6 +89,18 @@ class PolicyActor:
         completions = self._generate(prompts, count, Sampling(self.max_new_tokens, self.temperature), problems)
         groups = list(map(Group, problems, completions))
         self.rollouts += groups if are_rollouts else []
+        return groups
+
+    def rollout_player(self, problems: Sequence[Problem]) -> Play:
+        """What plays `attempt`'s episodes, with no grading and no call to another rank, so that any thread can."""
+        sampling = Sampling(self.max_new_tokens, self.temperature)
+        return self._player([*map(self.prompt, problems)], self.group_size, sampling, problems)
+
+    def adopt(self, problems: Sequence[Problem], played: Sequence[Episodes]) -> list[Group]:
+        """In place of the first `attempt`: grade what a `rollout_player` played during the step before."""
+        self.lag, self._calls = 1, self._calls + 1
+        completions = self._gather(lambda indices: [played[index] for index in indices], len(played), problems)
+        self.rollouts += (groups := list(map(Group, problems, completions)))
         return groups
 
     def attempt_sets(
@@ -177,16 +192,26 @@ class PolicyActor:
         sampling: Sampling,
         problems: Sequence[Problem] | None,
         seeds: Sequence[tuple[int, ...]] = (),
-    ) -> list[tuple[Completion, ...]]:
+    ) -> list[Episodes]:
         """Play `count` episodes from each prompt, and grade them. With no `problems`, each is one ungraded reply.
 
         Training, validation and objectives all generate through here, and every rank gets all the episodes.
         """
+        return self._gather(self._player(prompts, count, sampling, problems, seeds), len(prompts), problems)
+
+    def _player(
+        self,
+        prompts: Sequence[Prompt],
+        count: int,
+        sampling: Sampling,
+        problems: Sequence[Problem] | None,
+        seeds: Sequence[tuple[int, ...]] = (),
+    ) -> Play:
         self.wake()
         self._calls += 1
         seeds = seeds or [(*self.seed, self.step, self._calls, index) for index in range(len(prompts))]
 
-        def work(indices: Sequence[int]) -> list[tuple[Completion, ...]]:
+        def play(indices: Sequence[int]) -> list[Episodes]:
             if not indices:
                 return []
             prompter, caller = self.policy.prompter, Caller(self.step_timeout, self.step_concurrency)
@@ -197,12 +222,23 @@ class PolicyActor:
                 index: self._opening(prompts[index], problems[index] if problems else None) for index in indices
             }
             episodes = [Episode(stage, openings[i], (*seeds[i], sample)) for i in indices for sample in range(count)]
-            played = self._play(episodes, sampling, caller)
-            if problems is not None:
-                played = self._grade([problems[i] for i in indices for _ in range(count)], played, count)
-            return [tuple(played[start : start + count]) for start in range(0, len(played), count)]
+            return _in_groups(self._play(episodes, sampling, caller), count)
 
-        groups = self.ranks.map(work, range(len(prompts)))
+        return play
+
+    def _gather(self, play: Play, size: int, problems: Sequence[Problem] | None) -> list[Episodes]:
+        """Have each rank play and grade its share of `size` prompts."""
+
+        def work(indices: Sequence[int]) -> list[Episodes]:
+            played = play(indices)
+            if problems is None or not played:
+                return played
+            count, completions = len(played[0]), [completion for group in played for completion in group]
+            return _in_groups(
+                self._grade([problems[i] for i in indices for _ in range(count)], completions, count), count
+            )
+
+        groups = self.ranks.map(work, range(size))
         self.generated_tokens += sum(completion.length for group in groups for completion in group)
         return groups
 
@@ -256,6 +292,10 @@ class PolicyActor:
                 verdict = replace(verdict, reward=min(verdict.reward, worst.get(row // count, math.inf)))
             graded[row] = completions[row].graded(verdict)
         return graded
+
+
+def _in_groups(completions: Sequence[Completion], count: int) -> list[Episodes]:
+    return [tuple(completions[start : start + count]) for start in range(0, len(completions), count)]
 
 
 def _by_key(

@@ -16,6 +16,7 @@ class Monitor:
         self._phases: list[str] = []
         self.stop_signal: int | None = None
         self.failure: Exception | None = None  # one that ended a phase which leaves the weights alone
+        self.weights_moved = False  # in a step that is not whole yet, and that therefore cannot be abandoned
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -26,7 +27,8 @@ class Monitor:
         try:
             yield
         except Exception as error:
-            self.failure = error if isinstance(error, SamplerError) or "update" not in self._phases else None
+            is_clean = name != "update" or error is self.failure or isinstance(error, SamplerError)
+            self.failure = error if is_clean and not self.weights_moved else None
             raise
         finally:
             elapsed = time.perf_counter() - start
@@ -46,6 +48,6 @@ class Monitor:
 
     def tick(self, done: float) -> None:
         """Report progress, at a point where the work in hand may be abandoned."""
-        if self.stop_signal is not None:
+        if self.stop_signal is not None and not self.weights_moved:
             raise Interrupted(128 + self.stop_signal)
         self.report(done)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from melrl.engine.actor import PolicyActor
 from melrl.engine.agreement import check_before_sampling
 from melrl.engine.monitor import Monitor
+from melrl.engine.overlap import Ahead, InFlight, key_of
 from melrl.engine.settings import Evaluation
 from melrl.engine.streams import Stream
 from melrl.engine.tasks import Task
@@ -50,6 +51,7 @@ class RolloutEngine:
     Attributes:
         policy: The one that is sampled from, between `start` and `stop`.
         monitor: Times the phases of a step, and carries a request to stop.
+        ahead: The next step's episodes, if the last whole step has sampled them.
     """
 
     def __init__(self, sampler: Sampler) -> None:
@@ -58,6 +60,8 @@ class RolloutEngine:
         self.policy: Policy | None = None
         self._version: list[list[int]] | None = None  # each rank's checksum of the weights that the sampler has
         self._checked = self._awake = False
+        self.ahead: Ahead | None = None
+        self._in_flight: InFlight | None = None
 
     def start(self, policy: Policy, context: SamplerContext) -> None:
         self.policy, self._version, self._checked = policy, None, False
@@ -77,7 +81,20 @@ class RolloutEngine:
         if not sample:
             return [Group(problem, ()) for problem in problems], actor
         with self.monitor.phase("rollout"):
+            if self.ahead and self.sampler.overlap and self.ahead.key == key_of(actor, problems):
+                return actor.adopt(problems, self.ahead.episodes), actor
             return actor.attempt(problems), actor
+
+    def submit(self, problems: Sequence[Problem], settings: RolloutSettings, step: int) -> None:
+        """Start on the next step's episodes, with the weights as they are before this step's update."""
+        self._in_flight = InFlight(self._actor(settings, Stream.TRAINING, step), problems)
+
+    def collect(self) -> None:
+        """Wait for what was submitted. A step does so before its last update, so a failure here loses no weights."""
+        if self._in_flight is not None:
+            with self.monitor.phase("rollout"):
+                self.ahead = self._in_flight.collect()
+            self._land()
 
     def evaluate(
         self, benchmarks: Mapping[str, Sequence[Problem]], settings: RolloutSettings, evaluation: Evaluation, step: int
@@ -103,9 +120,15 @@ class RolloutEngine:
             self._awake = False
 
     def stop(self) -> None:
+        self._land()
         if self.policy is not None:
             self.policy = None
             self.sampler.stop()
+
+    def _land(self) -> None:
+        if self._in_flight is not None:
+            self._in_flight.close()
+            self._in_flight = None
 
     def _sync(self) -> None:
         """Bring the sampler to the policy's weights. A checksum also notices a change that a callback made."""

@@ -16,6 +16,7 @@ class Stream(IntEnum):
     DRAW = 2
     TRAINING = 3
     VALIDATION = 4
+    CURRICULUM = 5
 
 
 @lru_cache(maxsize=64)
@@ -27,11 +28,6 @@ def index_at(size: int, drawn: int, seed: int, *source: int) -> int:
     """The problem that comes after `drawn` others. Each epoch is a new order of all of them."""
     epoch, place = divmod(drawn, size)
     return int(_order(size, seed, Stream.ORDER, epoch, *source)[place])
-
-
-def step_indices(size: int, count: int, seed: int, step: int) -> list[int]:
-    """The problems of a step (from 1)."""
-    return [index_at(size, drawn, seed) for drawn in range((step - 1) * count, step * count)]
 
 
 def spare_indices(size: int, used: list[int], seed: int, step: int, *source: int) -> Iterator[int]:

@@ -42,6 +42,7 @@ class Update:
         ratio_cap: If set, a policy gradient weights each token by min(old policy / sampler, this).
         teachers: Those of earlier steps, if there were any.
         actor: The one that sampled `rollouts`, whose log-probs the policy's must then match.
+        wait: Called before the last update, for work that goes on meanwhile and belongs to the step.
         trained_tokens: Target tokens that got a gradient, once for each pass.
     """
 
@@ -54,21 +55,21 @@ class Update:
     teachers: Teachers | None = None
     actor: PolicyActor | None = None
     rollouts: Sequence[Completion] = ()
+    wait: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
         self.trained_tokens = 0
         self._teachers = self.teachers or Teachers(self.policy)
         self._parameters = list(self.policy.parameters.values())
         self._per_token: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
-        self._weights_moved = False
 
     @classmethod
     def from_rollouts(
         cls, groups: Sequence[Group], actor: PolicyActor, teachers: Teachers, backpropagate: Callable[[Tensor], object]
     ) -> "Update":
-        """The update of the policy whose `actor` sampled these groups."""
-        rollouts, cap = [completion for group in groups for completion in group.completions], actor.sampler.ratio_cap
-        policy, temperature = actor.policy, actor.temperature
+        """The update of the policy whose `actor` sampled these groups. Those of older weights cannot be checked."""
+        rollouts = [] if actor.lag else [completion for group in groups for completion in group.completions]
+        policy, temperature, cap = actor.policy, actor.temperature, actor.sampler.ratio_cap
         return cls(policy, temperature, actor.ranks, actor.monitor, backpropagate, cap, teachers, actor, rollouts)
 
     def run(
@@ -79,9 +80,7 @@ class Update:
         `apply(last)` steps the optimiser and clears the gradients. Its last call may find no gradient.
         """
         sampled_gap = None
-        if (
-            self.actor and self.actor.sampler.remote and self.rollouts
-        ):  # so that a step which learns from no rollout is checked too
+        if self.actor and self.actor.sampler.remote and self.rollouts:  # also if the step learns from none of them
             self._check_gap(sampled_gap := self.actor.logprob_gap(self.rollouts[:2]))
         minibatches = self._minibatches(terms, group_count, settings.minibatches)
         self._score_before_any_update(terms, minibatches)
@@ -126,7 +125,7 @@ class Update:
         applied_last = False
         for number, batches in enumerate(updates, start=1):
             loss = self.backward(batches)
-            if not self._weights_moved and LOGPROB_GAP in self._per_token:
+            if not self.monitor.weights_moved and LOGPROB_GAP in self._per_token:
                 self._check_gap(self._token_means()[LOGPROB_GAP])
             norm = self._clip(max_norm)
             if not np.isfinite([loss, norm]).all():
@@ -134,14 +133,18 @@ class Update:
                 for parameter in self._parameters:
                     parameter.grad = None
                 continue
-            self._weights_moved = True
             applied_last = number == len(updates)
+            if applied_last:
+                self.wait()
+            self.monitor.weights_moved = True
             apply(applied_last)
             self.policy.refresh()
             losses.append(loss)
             norms.append(norm)
         if not applied_last:  # Lightning counts a step by this call
+            self.wait()
             apply(True)
+        self.monitor.weights_moved = False
         return losses, norms
 
     def _check_gap(self, gap: float) -> None:
@@ -164,7 +167,7 @@ class Update:
 
     def backward(self, batches: Sequence[MicroBatch]) -> float:
         """Leave the mini-batch's gradient on the parameters, on every rank, and return its loss."""
-        sampled_at = None if self._weights_moved else self.temperature
+        sampled_at = None if self.monitor.weights_moved else self.temperature
 
         def work(batch: MicroBatch | None) -> tuple[float, list[tuple[str, float, int]]]:
             with naming_the_budget("training", OUT_OF_MEMORY), torch.enable_grad():
@@ -178,17 +181,12 @@ class Update:
         # The reference sees the same micro-batches as the policy, so equal weights give a KL of exactly 0.
         self._score_ahead(batches, "reference", self.policy.reference_logprobs)
         self._ask_teachers(batches)
-        results = self.ranks.each(work, batches, self._progress, self.policy.sharded)
+        results = self.ranks.each(work, batches, self.monitor.tick, self.policy.sharded)
         self.ranks.sum_gradients(self._parameters)
         for name, value, tokens in (entry for _, measured in results for entry in measured):
             self._per_token[name].append((value, tokens))
         self.trained_tokens += sum(batch.trained_tokens for batch in batches)
         return sum(total for total, _ in results)
-
-    @property
-    def _progress(self) -> Callable[[float], None]:
-        """How to report progress: with no chance to stop once the weights have moved, until the step is whole."""
-        return self.monitor.report if self._weights_moved else self.monitor.tick
 
     def _clip(self, max_norm: float | None) -> float:
         """Clip the gradient, and return its norm before that, over the shards of all ranks."""
@@ -255,6 +253,6 @@ class Update:
                     score(PADDING, None)
 
         if chosen:
-            self.ranks.each(work, batches, self._progress, self.policy.sharded)
+            self.ranks.each(work, batches, self.monitor.tick, self.policy.sharded)
         for batch in chosen:
             batch.done.add(what)

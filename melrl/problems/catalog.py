@@ -53,13 +53,14 @@ class Table(NamedTuple):
 
 
 def open_source(source: Source, preferred: str) -> Table:
-    name, path = source.path.lower(), Path(source.path).expanduser()
+    given = str(source.path)
+    name, path = given.lower(), Path(given).expanduser()
     if name in GENERATED:
         return _open_generated(name, source, preferred)
     if name in CATALOG:
         return _open_entry(name, source, preferred)._replace(name=name)
     # A file comes before MELRL_DATA_DIR, and a name before a folder that happens to share it.
-    places = [path] if path.is_file() else [*_in_data_dir(source.path), path]
+    places = [path] if path.is_file() else [*_in_data_dir(given), path]
     for place in places:
         if place.is_file():
             sheet = source.split if place.suffix.lower() == ".xlsx" else None
@@ -71,10 +72,8 @@ def open_source(source: Source, preferred: str) -> Table:
         if place.is_dir():
             return _open_folder(place, source, preferred)
     require(stem_and_suffix(path)[1] not in SUFFIXES, f"There is no file {path.absolute()}.")
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.path):
-        return _open_dataset(
-            source.path, source, preferred, _offline_advice(f"{source.path}/{source.split or preferred}")
-        )
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", given):
+        return _open_dataset(given, source, preferred, _offline_advice(f"{given}/{source.split or preferred}"))
     hint = "".join(f" Did you mean {close}?" for close in get_close_matches(name, NAMES, n=1))
     raise MelrlError(
         f"{source.path} is not a file, a Hugging Face id (owner/name), a set in {DATA_DIR} or a catalog name.{hint} "

@@ -17,6 +17,7 @@ from melrl.problems import hub
 from melrl.problems.catalog import NAMES, Table, open_source
 from melrl.problems.cells import UnreadableCell, answer_text, same_answer
 from melrl.problems.columns import Rows, cell_at
+from melrl.problems.curriculum import Curriculum
 from melrl.problems.listed_options import with_letter
 from melrl.problems.problem_set import Dropped, ProblemSet, digest
 from melrl.problems.reading import Needs, Reader, prompt_id
@@ -64,13 +65,15 @@ def read_problems(source: Any, split: str, needs: Needs, **settings: Any) -> Pro
     if isinstance(source, ProblemSet):
         require(not settings, f"{source.name} has been read already, so {', '.join(settings)} would have no effect.")
         return source.with_only_questions() if needs.only_questions else source
+    is_made = isinstance(getattr(source, "path", source), Curriculum)
+    require(not is_made, "A Curriculum has no fixed problems to load. Call its `draw`, or give it to the DataModule.")
     in_memory = not isinstance(source, str | Path | Source)
     no_file = in_memory and settings.keys() & {"config", "encoding"}
     require(not no_file, "Data in memory has no `config` or `encoding` to set.")
     given = source if isinstance(source, Source) else Source(IN_MEMORY if in_memory else source)
     given = replace(given, **settings)
     if given.clean_up is None and not given.exact:  # a catalog name stands for its problems, however they are stored
-        name = given.path.lower()
+        name = str(given.path).lower()
         given = replace(given, clean_up=name != "guess" and (needs.math or needs.only_questions or name in NAMES))
     origin = "the given data"
     table = Table(IN_MEMORY, origin, {origin: _rows_in_memory(source, given, split)}) if in_memory else None
@@ -107,7 +110,8 @@ def _rows_in_memory(data: Any, settings: Source, split: str) -> Rows:
         return hub.dataset_rows(data)
     require(
         isinstance(data, Sequence),
-        f"Cannot read problems from a {type(data).__name__}. Give a name, path, Source, Dataset or list of rows.",
+        f"Cannot read problems from a {type(data).__name__}. Give a name, path, Source, Dataset or list of rows. "
+        "To generate problems as the run goes on, write a melrl.Curriculum.",
     )
     return enumerate(data, start=1)
 

@@ -55,7 +55,7 @@ class Reader:
         self.source, self.needs = source, needs
         self.given_whole = False  # whether the rows are Problems, with ids of their own
         self.layouts: list[Layout | ExactLayout] = []
-        self._advised = {_KEEP_ROWS} if source.path.lower() in CATALOG else set()  # the clean-up suits those sets
+        self._advised = {_KEEP_ROWS} if str(source.path).lower() in CATALOG else set()  # the clean-up suits those sets
 
     def read(self, table: Table) -> Iterator[tuple[int, Problem | str]]:
         """Each row's number, with its problem or the reason to drop it."""

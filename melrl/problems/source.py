@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from melrl.environments.base import MakeEnvironment, Tools, check_settings
 from melrl.errors import MelrlError, require
+from melrl.problems.curriculum import Curriculum
 from melrl.prompt_format import PromptFormat
 from melrl.rewards.weighted import RewardLike
 
 # `{{name}}` stands for `{name}`, and `{name}` for a column. Any other brace is text.
 SLOT = re.compile(r"\{(\{[^\W\d][\w. -]*\})\}|\{([^\W\d][\w. -]*)\}")
+_OF_ROWS = ("split", "config", "question", "answer", "skip", "encoding", "verbatim", "template", "clean_up")
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Source:
     """Where a problem set lies, and how to read it.
 
     Attributes:
-        path: A catalog name, a Hugging Face dataset id, a file or a folder.
+        path: A catalog name, a Hugging Face dataset id, a file, a folder, or a `Curriculum`.
         split: The split to read. By default `train` for training and `test` for validation, or the only one.
             In a workbook, the sheet.
         config: The configuration of a Hugging Face dataset.
@@ -38,7 +40,7 @@ class Source:
         weight: Its share of a list of training sources, relative to the others' weights.
     """
 
-    path: str
+    path: str | Curriculum
     split: str | None = None
     config: str | None = None
     question: str | None = None
@@ -59,8 +61,12 @@ class Source:
     clean_up: bool | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "path", str(self.path))  # so that a pathlib.Path serves too
-        require(bool(self.path), "A source needs a path: a catalog name, a Hugging Face dataset id or a file.")
+        if isinstance(self.path, Curriculum):
+            for name in (name for name in _OF_ROWS if getattr(self, name)):
+                raise MelrlError(f"{self.path} makes its own problems, so `{name}` has no effect.")
+        else:
+            object.__setattr__(self, "path", str(self.path))  # so that a pathlib.Path serves too
+        require(self.path != "", "A source needs a path: a catalog name, a Hugging Face dataset id or a file.")
         require(self.limit is None or self.limit > 0, f"{self.path}: limit must be at least 1, not {self.limit}.")
         require(self.skip >= 0, f"{self.path}: skip must be at least 0, not {self.skip}.")
         try:

@@ -42,6 +42,7 @@ class Worker:
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
                 "PYTHONHASHSEED": "0",
+                "OPENBLAS_NUM_THREADS": "1",  # each thread's buffers would count towards the limit on memory
                 # Out of memory, GMP aborts the process where Python's integers raise MemoryError.
                 "MPMATH_NOGMPY": "1",
                 "SYMPY_GROUND_TYPES": "python",
@@ -90,6 +91,10 @@ class Pool:
 
     def compare(self, pairs: Iterable[Pair]) -> dict[Pair, Status]:
         """Whether each guess is right, wrong, or past the limits."""
+        return {pair: Status(reply) for pair, reply in self.ask(pairs).items()}
+
+    def ask(self, pairs: Iterable[Pair]) -> dict[Pair, str]:
+        """The grader's line for each pair, or `timed_out`."""
         with self._own_lock():
             try:
                 return self._run(deque(pairs))
@@ -107,16 +112,16 @@ class Pool:
             self.workers, self._lock, self._owner = [], threading.RLock(), os.getpid()
         return self._lock
 
-    def _run(self, waiting: deque[Pair]) -> dict[Pair, Status]:
-        results: dict[Pair, Status] = {}
+    def _run(self, waiting: deque[Pair]) -> dict[Pair, str]:
+        results: dict[Pair, str] = {}
         deaths: Counter[Pair | None] = Counter()
         while busy := self._assign(waiting):
             worker, reply = _next_reply(busy)
             pair, worker.pair = worker.pair, None
             if reply == "ready":
                 worker.ready = True
-            elif pair and reply in (Status.RIGHT, Status.WRONG, Status.NO_ANSWER):
-                results[pair] = Status(reply)
+            elif pair and reply and reply != Status.TIMED_OUT:
+                results[pair] = reply
             else:
                 self.workers.remove(worker)
                 cause = worker.last_error()
@@ -128,10 +133,11 @@ class Pool:
                 deaths[pair] += 1
                 if deaths[pair] > (1 if pair else self.size):
                     task = f"on the answer {pair[1]!r:.200} against {pair[0]!r:.200}" if pair else "to start"
-                    raise MelrlError(
-                        f"The math grader failed {task}: {cause}. Check that `import latex2sympy2_extended` works, "
-                        f"and that {self.memory_mb} MiB (MathReward's memory_mb) is enough."
+                    advice = (
+                        f" Check that `import latex2sympy2_extended` works, and that {self.memory_mb} MiB "
+                        "(MathReward's memory_mb) is enough."
                     )
+                    raise MelrlError(f"The grader failed {task}: {cause}.{advice * (self.grader != 'gym')}")
                 if pair:
                     waiting.append(pair)
         return results

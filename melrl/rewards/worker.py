@@ -1,4 +1,4 @@
-"""The program of a grading worker: a JSON pair in, a status out, a line each."""
+"""The program of a grading worker: a JSON pair in, a status or a result out, a line each."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from logging.handlers import BufferingHandler
 from melrl.records import Status
 from melrl.rewards.answers.comparison import same_answer
 
-Grader = Callable[[str, str], Status]  # of a reference answer and a guess
+Grader = Callable[[str, str], str]  # of a reference answer and a guess
 
 
 def algebra_grader() -> Grader:
@@ -40,10 +40,18 @@ def math_verify_grader() -> Grader:
     return grade
 
 
-# Each grader, with a pair that it must find right.
-GRADERS = {
-    "algebra": (algebra_grader, r"\frac{x\sqrt{8}}{2}+2(3)", r"6+\sqrt{2}x"),
-    "math_verify": (math_verify_grader, r"$\frac{1}{2}$", r"\boxed{\frac{2}{4}}"),
+def gym_grader() -> Grader:
+    from melrl.rewards.gym_tasks import restrict_eval, serve
+
+    restrict_eval()
+    return serve
+
+
+# Each grader, with any pairs that it must find right.
+GRADERS: dict[str, tuple[Callable[[], Grader], list[tuple[str, str]]]] = {
+    "algebra": (algebra_grader, [(r"\frac{x\sqrt{8}}{2}+2(3)", r"6+\sqrt{2}x")]),
+    "math_verify": (math_verify_grader, [(r"$\frac{1}{2}$", r"\boxed{\frac{2}{4}}")]),
+    "gym": (gym_grader, []),  # which checks each problem as it makes it
 }
 
 
@@ -57,12 +65,12 @@ def main(grader: str, parent: int, timeout: float, memory_mb: int) -> None:
 
     from sympy.core.cache import clear_cache
 
-    make_grader, gold, guess = GRADERS[grader]
+    make_grader, pairs = GRADERS[grader]
     grade = make_grader()
     with contextlib.suppress(ValueError):  # macOS refuses this limit, and a lower hard limit may be in force
         resource.setrlimit(resource.RLIMIT_AS, (memory_mb << 20, memory_mb << 20))
     # A broken parser would otherwise call every answer wrong. This also warms it up before any clock runs.
-    if grade(gold, guess) is not Status.RIGHT:
+    if any(grade(*pair) is not Status.RIGHT for pair in pairs):
         raise RuntimeError(f"the {grader} grader cannot read a simple expression")
     print("ready", file=replies, flush=True)
 

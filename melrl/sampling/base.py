@@ -73,10 +73,11 @@ class Sampler(ABC):
     Attributes:
         remote: Whether it computes with a copy of the weights and kernels of its own.
         ratio_cap: If set, the update weights each token by its ratio of trainer to sampler, truncated at this value.
+        overlap: Whether it samples the next step during the update.
         context_length: The most tokens in a prompt and its completion. A server may allow fewer than the model.
     """
 
-    remote = False
+    remote = overlap = False
     ratio_cap: float | None = None
     context_length: int
     policy: Policy
@@ -86,8 +87,8 @@ class Sampler(ABC):
         """The largest `train/logprob_gap` that rounding explains."""
         return rounding_gap(self.policy)
 
-    def check(self, all_weights: bool = False) -> None:  # noqa: B027 (optional, like the other methods with no body)
-        """Refuse what can be refused before the model is loaded."""
+    def check(self, all_weights: bool = False, gpus: Sequence[int] = ()) -> None:  # noqa: B027 (optional)
+        """Refuse what can be refused before the model is loaded. `gpus` are the trainer's."""
 
     def start(self, policy: Policy, context: SamplerContext) -> None:
         self.policy, self._context, self.context_length = policy, context, policy.context_length

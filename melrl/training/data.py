@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -19,7 +20,7 @@ from melrl.engine.step import StepResult
 from melrl.environments.base import STEP_CONCURRENCY, STEP_TIMEOUT, MakeEnvironment, Tools, check_settings
 from melrl.errors import require, require_at_least
 from melrl.policy.prompts import Prompter
-from melrl.problems import ProblemSet, Source
+from melrl.problems import Curriculum, ProblemSet, Source
 from melrl.prompt_format import PromptFormat
 from melrl.records import Group, Problem
 from melrl.rewards import MathReward
@@ -27,7 +28,9 @@ from melrl.rewards.kinds import is_math
 from melrl.rewards.trl import TrainerState, trainer_state
 from melrl.rewards.weighted import RewardLike, as_reward
 from melrl.training.describe import describe, is_mixture
-from melrl.training.sources import Mixture, Shared, TaskSet, check_mixture, report_unused, settings_of
+from melrl.training.mixture import Mixture, check_mixture, summary_of
+from melrl.training.sources import Shared, TaskSet, report_unused, settings_of
+from melrl.training.tracked_state import TrackedState
 from melrl.training.typed import Trainer
 
 logger = logging.getLogger("melrl")
@@ -62,8 +65,8 @@ class RolloutDataModule(LightningDataModule):
 
     def __init__(
         self,
-        train: str | Source | list[str | Source] | None = None,
-        validation: Sequence[str | Source] = (),
+        train: str | Source | Curriculum | list[str | Source | Curriculum] | None = None,
+        validation: Sequence[str | Source | Curriculum] = (),
         problems_per_step: int = 8,
         group_size: int = 8,
         max_new_tokens: int = 512,
@@ -78,12 +81,13 @@ class RolloutDataModule(LightningDataModule):
         max_turns: int | None = None,
         step_timeout: float = STEP_TIMEOUT,
         step_concurrency: int = STEP_CONCURRENCY,
+        revisit: float = 0.0,
     ) -> None:
         """The problems, and how rollouts are sampled and graded.
 
         Args:
-            train: A catalog name, hub id or file, or a list of them to mix. In Python, also a `datasets.Dataset` or a
-                list of problems.
+            train: A catalog name, hub id, file or `Curriculum`, or a list of them to mix. In Python, also a
+                `datasets.Dataset` or a list of problems.
             validation: The benchmarks, each given like a source of `train`.
             problems_per_step: The batch size, over all ranks together.
             group_size: Rollouts for each problem.
@@ -101,6 +105,7 @@ class RolloutDataModule(LightningDataModule):
             max_turns: The most replies in an episode. By default 10.
             step_timeout: Seconds for one call of an environment or a tool.
             step_concurrency: The most such calls that a rank has in progress.
+            revisit: The largest share of a step for problems that come back since their rewards differed.
         """
         super().__init__()
         limits.require_within("data.problems_per_step", problems_per_step, 1, limits.PROBLEMS_PER_STEP)
@@ -114,6 +119,9 @@ class RolloutDataModule(LightningDataModule):
         check_settings("data.", environment, tools, max_turns)
         require(0 < step_timeout <= threading.TIMEOUT_MAX, f"data.step_timeout must be positive, not {step_timeout}.")
         limits.require_within("data.step_concurrency", step_concurrency, 1, limits.ROLLOUTS_PER_STEP)
+        require(0 <= revisit < 1, f"data.revisit is a share of a step, from 0 to below 1, and not {revisit}.")
+        require(not revisit or group_size > 1, "data.revisit needs a data.group_size of 2 or more.")
+        self.revisit = revisit
         self.train = train
         self.validation = validation
         self.problems_per_step = problems_per_step
@@ -139,6 +147,8 @@ class RolloutDataModule(LightningDataModule):
         self.steps_to_probe: Callable[[], range] | None = None
         self.training_sets: list[TaskSet] = []
         self.validation_sets: dict[str, TaskSet] = {}
+        self._curricula: dict[int, TrackedState] = {}  # by identity, each with the state in which it first came
+        self._drawn: dict[int, tuple[list[Problem], Iterator[Problem]]] = {}  # a step's problems, ahead of that step
 
     @property
     def hparams_initial(self) -> Any:
@@ -154,12 +164,12 @@ class RolloutDataModule(LightningDataModule):
         return {name: each.problems for name, each in self.validation_sets.items()}
 
     @property
-    def mixture(self) -> Mixture:
-        return Mixture(self.training_sets)
-
-    @property
     def shared(self) -> Shared:
-        return Shared(self.reward, self.prompt, self.environment, self.tools, self.max_turns, self.only_questions)
+        task = self.reward, self.prompt, self.environment, self.tools, self.max_turns
+        return Shared(*task, self.only_questions, self.holdout, self._track)
+
+    def _track(self, curriculum: Curriculum) -> TrackedState:
+        return self._curricula.setdefault(id(curriculum), TrackedState(curriculum))
 
     @property
     def instruction(self) -> str:
@@ -187,7 +197,10 @@ class RolloutDataModule(LightningDataModule):
     def summary(self, reveal: bool = False) -> dict[str, Any]:
         """The sets' names, sizes and fingerprints, for run.json."""
         validation = {name: each.summary(reveal) for name, each in self.validation_sets.items()}
-        return {"train": self.mixture.summary(reveal) if self.training_sets else None, "validation": validation}
+        return {
+            "train": summary_of(self.training_sets, reveal) if self.training_sets else None,
+            "validation": validation,
+        }
 
     def setup(self, stage: str) -> None:
         """Reads the problems before the model is loaded, so that a mistake in them shows at once."""
@@ -236,6 +249,8 @@ class RolloutDataModule(LightningDataModule):
         sets = [*map(self.load_for_training, self.training_sources)]
         require(is_mixture(self.train) or not sets[0].source.weight, "A `weight` is for a list of training sources.")
         check_mixture(sets)
+        can_revisit = self.needs_rollouts and not all(each.curriculum for each in sets)
+        require(can_revisit or not self.revisit, "data.revisit has no effect without rollouts of a fixed set.")
         sets = [*map(self._without_overlap, sets)]
         if self.holdout:  # after the benchmarks have taken their problems out, so that none of those is held out
             sets, held_out = map(list, zip(*(each.hold_out(self.holdout) for each in sets), strict=True))
@@ -244,7 +259,9 @@ class RolloutDataModule(LightningDataModule):
         self.training_sets = sets
 
     def _without_overlap(self, train: TaskSet) -> TaskSet:
-        for name, benchmark in self.validation_sets.items():
+        if train.curriculum and not self.keep_overlap:
+            train = replace(train, kept_out=(*train.kept_out, *self.validation_sets.values()))
+        for name, benchmark in self.validation_sets.items() if self.holdout or not train.curriculum else ():
             if overlap := train.overlap(benchmark):
                 fate = "kept, so its scores are inflated" if self.keep_overlap else "left out of training"
                 logger.warning("%d training problems also stand in %s, and are %s.", len(overlap), name, fate)
@@ -280,6 +297,9 @@ class RolloutDataModule(LightningDataModule):
         )
         room = self.max_new_tokens if self.needs_rollouts else 1
         self.training_sets = [each.fitting(prompter, context, room) for each in self.training_sets]
+        too_long_of = partial(TaskSet.longer_than, tokens=context - room, prompter=prompter)
+        self.mixture = Mixture(self.training_sets, engine.seed, engine.ranks, self.revisit, too_long_of)
+        self._drawn = {}
         for name, each in self.validation_sets.items() if not self.trainer.predicting else ():
             if too_long := each.longer_than(context - self.validation_tokens, prompter):
                 rows = each.problems.rows_of(too_long, "too long")
@@ -305,9 +325,14 @@ class RolloutDataModule(LightningDataModule):
         if isinstance(batch, Benchmarks):
             return batch
         step = batch if self.trainer.predicting else self.trainer.global_step + 1
-        problems, spare = self.mixture.step(self.problems_per_step, self._engine.seed, step)
+        problems, spare = self._drawn.pop(step) if self._drawn else self.mixture.step(self.problems_per_step, step)
         settings = self._settings(self.training_sets, self.max_new_tokens, self.temperature)
         return Rollouts(*self._engine.roll_out(problems, spare, settings, step, self.needs_rollouts))
+
+    def submit(self, step: int) -> None:
+        """Have the sampler start on this step's rollouts, during the update before it."""
+        problems, _ = self._drawn[step] = self.mixture.step(self.problems_per_step, step)
+        self._engine.submit(problems, self._settings(self.training_sets, self.max_new_tokens, self.temperature), step)
 
     def attempt(self, batch: Benchmarks, step: int) -> dict[str, Attempts]:
         """Each benchmark's graded groups."""

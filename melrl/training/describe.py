@@ -20,7 +20,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from melrl.credentials import hidden, is_secret, note_secrets
 from melrl.environments import Environment
-from melrl.problems import ProblemSet, Source
+from melrl.problems import Curriculum, ProblemSet, Source
 from melrl.runs.fingerprints import IN_PYTHON
 from melrl.training import internals
 from melrl.training.typed import PolicyModule, RolloutDataModule
@@ -210,12 +210,12 @@ def _recipe(value: Any) -> partial[Any] | None:
 
 def is_mixture(train: Any) -> bool:
     """Whether `train` is a list of sources. Any other list holds rows."""
-    sources = str | Path | Source | ProblemSet
+    sources = str | Path | Source | ProblemSet | Curriculum
     return isinstance(train, list | tuple) and any(isinstance(each, sources) for each in train)
 
 
 def _source(source: Any) -> Any:
-    in_memory = source is not None and not isinstance(source, str | Path | Source)
+    in_memory = source is not None and not isinstance(source, str | Path | Source | Curriculum)
     return IN_PYTHON if in_memory else source
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from lightning.pytorch import Callback, LightningModule
 
+from melrl.engine.overlap import Ahead
 from melrl.engine.rollouts import Attempts, RolloutEngine
 from melrl.engine.settings import Optimization
 from melrl.engine.step import Counters, step_result
@@ -39,11 +40,11 @@ from melrl.training.data import Benchmarks, RolloutDataModule, Rollouts
 from melrl.training.describe import arguments_of, describe, global_seed, run_config
 from melrl.training.loader import Origin, PolicyLoader, State, Target, as_module
 from melrl.training.logs import as_float64_tensors
-from melrl.training.objective_state import ObjectiveState
 from melrl.training.processes import EndWithParent, ranks_of
 from melrl.training.rebuild import rebuild
 from melrl.training.starting import RunToStartFrom
 from melrl.training.strategy import mesh_of
+from melrl.training.tracked_state import TrackedState
 from melrl.training.typed import Trainer
 
 logger = logging.getLogger("melrl")
@@ -111,9 +112,10 @@ class PolicyModule(LightningModule):
         self.counters = Counters()
         self.engine = RolloutEngine(LocalSampler())  # a new one for each call of a Trainer
         self.loader = PolicyLoader()
-        self._tracked_objective: ObjectiveState | None = None
+        self._tracked_objective: TrackedState | None = None
         self._next_start: RunStart | None = None
         self._logged_names: list[str] = []
+        self._curricula: dict[str, Any] | None = None  # their state after the last whole step, if there was one
 
     @property
     def policy(self) -> Policy:
@@ -131,10 +133,10 @@ class PolicyModule(LightningModule):
         return describe(dict(super().hparams_initial))
 
     @property
-    def _objective_state(self) -> ObjectiveState:
+    def _objective_state(self) -> TrackedState:
         """That of `self.objective`, which a user may replace between two runs."""
-        if self._tracked_objective is None or self._tracked_objective.objective is not self.objective:
-            self._tracked_objective = ObjectiveState(self.objective)
+        if self._tracked_objective is None or self._tracked_objective.owner is not self.objective:
+            self._tracked_objective = TrackedState(self.objective)
         return self._tracked_objective
 
     # One step
@@ -142,19 +144,27 @@ class PolicyModule(LightningModule):
     def training_step(self, batch: Rollouts, batch_idx: int = 0) -> dict[str, Any]:
         """Plan, update the policy, and log. `RolloutDataModule.on_after_batch_transfer` has sampled the batch."""
         actor, learning_rate = batch.actor, self.trainer.optimizers[0].param_groups[0]["lr"]
+        data, overlap = self.trainer.datamodule, self.engine.sampler.overlap
         update = Update.from_rollouts(batch.groups, actor, self.teachers, partial(optimization.backward, self))
+        update.wait = self.engine.collect
         with self._objective_state.one_step():
             with actor.phase("plan"):
                 groups, plan = make_plan(self.objective, batch.groups, actor)
+                of_sources = data.mixture.metrics(batch.groups)
+                data.mixture.observe(actor.rollouts)
+                curricula = data.mixture.saved()  # before the next draw, which a resume makes again
+                if overlap:
+                    data.submit(actor.step + 1)
             self.engine.pause()
             with actor.phase("update"):
                 metrics = update.run(plan.terms, len(groups), self.optimizer, partial(optimization.step, self))
         self.counters = self.counters.after_step(actor.generated_tokens, update.trained_tokens)
+        self._curricula = curricula
 
         times = self.engine.monitor.take_times()
         metrics |= {**times, "time/step": sum(times.values())}
         metrics |= {"train/groups": len(groups), "train/learning_rate": learning_rate}
-        metrics |= self.trainer.datamodule.mixture.metrics(batch.groups)
+        metrics |= of_sources | ({"train/policy_lag": actor.lag} if overlap else {})
         metrics |= self.counters.metrics()
         batch.result = step_result(batch.groups, actor.rollouts, groups, plan, metrics, self._logged_names)
         self._logged_names = list(batch.result.metrics)
@@ -208,7 +218,8 @@ class PolicyModule(LightningModule):
             "A PolicyModule needs datamodule=RolloutDataModule(...).",
         )
         self.trainer.datamodule.needs_rollouts = self.objective.needs_rollouts or self.trainer.predicting
-        self.engine = RolloutEngine(self.sampler or LocalSampler())
+        ahead, self.engine = self.engine.ahead, RolloutEngine(self.sampler or LocalSampler())
+        self.engine.ahead = ahead  # for a Trainer that goes on with its own fit
         present = set(map(type, self.trainer.callbacks))  # melrl.Trainer has these two already, ahead of its recorder
         early = [kind() for kind in (Signals, optimization.Schedulers) if kind not in present]
         return [*early, EndWithParent(), Resuming(), Validation(), Warnings(), SamplerStop()]
@@ -224,7 +235,7 @@ class PolicyModule(LightningModule):
         if stage == "fit":
             trainer.optimizers = []  # an earlier fit's would hold their memory until the new ones are built
             if not 0 < trainer.global_step == self.counters.step:  # unless this Trainer goes on with its own fit
-                self.counters = Counters()
+                self.counters, self._curricula, engine.ahead = Counters(), None, None
         settings = self._policy_settings(data.prompt, max(data.max_new_tokens, data.validation_tokens))
         strategy = trainer.strategy
         self.loader.target = Target(settings, strategy.root_device, stage, mesh_of(strategy), engine.seed)
@@ -250,7 +261,8 @@ class PolicyModule(LightningModule):
             any(isinstance(callback, Validation) for callback in self.trainer.callbacks),
             f"{type(self).__name__}.configure_callbacks must also return those of super().configure_callbacks().",
         )
-        for part in with_parts(self._objective_state.objective) if stage == "fit" else ():
+        self._objective_state.saved()  # which refuses a state that a checkpoint cannot hold
+        for part in with_parts(self.objective) if stage == "fit" else ():
             require(
                 self.trainer.datamodule.group_size >= part.min_group_size,
                 f"data.group_size must be at least {part.min_group_size}, the min_group_size of {type(part).__name__}, "
@@ -260,7 +272,10 @@ class PolicyModule(LightningModule):
                 part.check(each.problems)
         sampler = self.engine.sampler
         check_sampler(self.quantization, sampler.remote)
-        self.engine.ranks.gather(partial(sampler.check, self.lora is None))
+        gpus = self.trainer.device_ids if self.trainer.strategy.root_device.type == "cuda" else []
+        self.engine.ranks.gather(partial(sampler.check, self.lora is None, gpus))
+        unused = sampler.overlap and stage == "fit" and not self.objective.needs_rollouts
+        require(not unused, "model.sampler.overlap has no effect, since the objective samples nothing.")
         if sampler.remote and self.compute.kv_cache_gb:
             logger.warning("model.compute.kv_cache_gb is the built-in sampler's, and is unused.")
 
@@ -285,7 +300,11 @@ class PolicyModule(LightningModule):
         reserved = self._bytes_to_come() if self.loader.target.stage == "fit" else 0
         context = SamplerContext(engine.ranks, trainer.node_rank, gpus, self.run_folder, engine.monitor.tick, reserved)
         engine.start(self.policy, context)
-        trainer.datamodule.connect(engine)
+        self._connect_data()
+
+    def _connect_data(self) -> None:
+        self.trainer.datamodule.connect(self.engine)
+        self.trainer.datamodule.mixture.load(self._curricula)
 
     def _bytes_to_come(self) -> int:
         """Bytes that training will still allocate: optimiser state, gradient buckets and the reference."""
@@ -303,6 +322,8 @@ class PolicyModule(LightningModule):
         checkpoint |= checkpoints.own_entries(self.policy.describe(), self.counters)
         checkpoint["seed"] = self.engine.seed
         checkpoint["objective"] = self._objective_state.saved()
+        checkpoint["curricula"] = self._curricula
+        checkpoint["ahead"] = self.engine.ahead and self.engine.ahead.to_bytes()
         checkpoint[shards.AVERAGES] = self.teachers.averages
         checkpoint["teachers"] = self.teachers.fingerprints
         checkpoint["hyper_parameters"] = arguments_of(self)
@@ -313,12 +334,17 @@ class PolicyModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stage, seed = self.loader.target.stage, self.engine.seed
         self._load_policy(checkpoints.policy_state(checkpoint))
+        self._curricula = checkpoint.get("curricula", {})
+        ahead = checkpoint.get("ahead") if stage == "fit" else None
+        self.engine.ahead = Ahead.from_bytes(ahead) if ahead else None
         if stage is not None:
             read_again = self.trainer.datamodule.read_as(checkpoint.get("only_questions", True), stage)
             if self.engine.policy is None:  # the checkpoint needed another policy than `setup`'s
                 self._start_sampling()
             elif read_again:
-                self.trainer.datamodule.connect(self.engine)
+                self._connect_data()
+            else:
+                self.trainer.datamodule.mixture.load(self._curricula)
         if "shards" in checkpoint:
             shards.fill_in(checkpoint, self.policy.parameters, optimizers=stage == "fit")
         if stage == "fit":

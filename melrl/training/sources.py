@@ -1,33 +1,32 @@
-"""The sets that a run trains and validates on, each with its task, and the mixture that training draws from."""
+"""The sets that a run trains and validates on, each with its task."""
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 from melrl.credentials import without_secrets
-from melrl.engine.step import SUMMARY, rollout_metrics
-from melrl.engine.streams import index_at, spare_indices, step_indices, turns
 from melrl.engine.tasks import Task
 from melrl.environments.base import Tools
 from melrl.errors import require
 from melrl.policy.prompts import Prompter
 from melrl.policy.turns import check_tools
-from melrl.problems import ProblemSet, Source, find_overlap
+from melrl.problems import Curriculum, ProblemSet, Source, find_overlap
 from melrl.problems.loading import for_math, read_problems
 from melrl.problems.overlap import find_same_episodes
 from melrl.problems.problem_set import digest
 from melrl.problems.reading import Needs
 from melrl.prompt_format import PromptFormat
-from melrl.records import Group, Problem, Verbatim
+from melrl.records import Verbatim
 from melrl.rewards import MathReward, Reward, TRLReward, WeightedReward
 from melrl.rewards.base import NoReward
 from melrl.rewards.kinds import MATH_REWARDS, is_math, parts_of
 from melrl.rewards.weighted import as_reward
+from melrl.training.curricula import PREVIEW, TEST_SIZE, first_problems
 from melrl.training.describe import choices_in, describe
 from melrl.training.fingerprints import of_code, of_columns
+from melrl.training.tracked_state import TrackedState
 
 logger = logging.getLogger("melrl")
 
@@ -41,6 +40,8 @@ class Shared(NamedTuple):
     tools: Tools | None = None
     max_turns: int | None = None
     only_questions: bool = False
+    holdout: int = 0
+    track: Callable[[Curriculum], TrackedState] = TrackedState
 
     def task(self, source: Source | None = None) -> Task:
         own = {name: getattr(source, name, None) for name in ("reward", "environment", "tools", "max_turns")}
@@ -54,16 +55,32 @@ class Shared(NamedTuple):
 
 @dataclass(frozen=True)
 class TaskSet:
-    """A source's problems, with the task that poses and grades them."""
+    """A source's problems, with the task that poses and grades them.
+
+    Attributes:
+        curriculum: If training draws from one, its state. `problems` are then only its first few.
+        recipe: That curriculum's class and arguments, before its state could change any.
+        kept_out: The benchmarks whose problems it must not hand out.
+    """
 
     problems: ProblemSet
     task: Task
     source: Source
+    curriculum: TrackedState | None = None
+    recipe: Any = None
+    kept_out: tuple["TaskSet", ...] = ()
 
     @classmethod
     def load(cls, given: Any, split: str, shared: Shared, graded: bool = True) -> "TaskSet":
         """Read a source as its task needs it. One that is not `graded` only shows replies, and needs no answers."""
-        task = shared.task(settings_of(given))
+        own = settings_of(given)
+        task = shared.task(own)
+        require(
+            task.is_episodic or not (own and own.max_turns),
+            f"{own and own.path}: max_turns has no effect without an environment or tools.",
+        )
+        if own and isinstance(own.path, Curriculum):
+            return cls._of_curriculum(shared.track(own.path), own, task, split, shared.holdout)
         reward, episodes = task.reward, task.environment is not None
         needs = Needs(is_math(reward) and graded, episodes, shared.only_questions and not task.is_episodic)
         problems = read_problems(given, split, needs).as_written()
@@ -83,11 +100,16 @@ class TaskSet:
                 "`answer`, or give the task a reward of its own.",
             )
             problems = problems.without(unanswered, "with no answer")
-        require(
-            task.is_episodic or source.max_turns is None,
-            f"{source.path}: max_turns has no effect without an environment or tools.",
-        )
         return cls(problems, task, source)
+
+    @classmethod
+    def _of_curriculum(cls, state: TrackedState, source: Source, task: Task, split: str, holdout: int) -> "TaskSet":
+        with state.as_at_first():
+            if split == "test":
+                return cls(first_problems(state, source, source.limit or TEST_SIZE, test=True), task, source)
+            require(source.limit is None, f"{source.path} has no end in training, so `limit` has no effect.")
+            recipe = describe(source.path)
+            return cls(first_problems(state, source, PREVIEW + holdout, test=False), task, source, state, recipe)
 
     @property
     def name(self) -> str:
@@ -101,13 +123,18 @@ class TaskSet:
     def summary(self, reveal: bool = False) -> dict[str, Any]:
         """Name, size, and a hash of the problems and the source's settings. Format 2 hashed `reveal`ed secrets."""
         own = describe(self._own_code | {"prompt": self.source.prompt, "max_turns": self.source.max_turns}, reveal)
+        own["curriculum"] = self.recipe
         own = choices_in(own if reveal else without_secrets(own))
         fingerprint = digest(self.problems.fingerprint + json.dumps(own)) if own else self.problems.fingerprint
-        return {"name": self.name, "problems": len(self.problems), "fingerprint": fingerprint}
+        return {
+            "name": self.name,
+            "problems": None if self.curriculum else len(self.problems),
+            "fingerprint": fingerprint,
+        }
 
     def fingerprints(self, key: str) -> dict[str, str]:
         """Hashes of its own code and, unless the task is known to read none, of the other columns."""
-        code = of_code(self._own_code, key)
+        code = of_code(self._own_code | {"curriculum": self.curriculum and self.curriculum.owner}, key)
         reads_none = not self.task.environment and all(
             type(each) in MATH_REWARDS for each in parts_of(self.task.reward)
         )
@@ -121,7 +148,8 @@ class TaskSet:
         ids = sorted((problem.id for problem in self.problems), key=digest)
         held = self.problems.without(ids[count:], "left for training")
         held = replace(held, name=name, _problems=tuple(replace(problem, source=name) for problem in held))
-        return replace(self, problems=self.problems.without(ids[:count], "held out")), replace(self, problems=held)
+        rest = replace(self, problems=self.problems.without(ids[:count], "held out"))
+        return rest, TaskSet(held, self.task, self.source)
 
     def overlap(self, benchmark: "TaskSet") -> list[str]:
         has_secrets = self.task.environment or benchmark.task.environment
@@ -153,6 +181,9 @@ class TaskSet:
             f"No training prompt leaves room for data.max_new_tokens={new_tokens} in the model's context of "
             f"{context_length} tokens ({self.name}).",
         )
+        if self.curriculum:  # whose problems are checked as they are drawn
+            logger.info("Training on %s, a curriculum", self.name)
+            return self
         problems = self.problems.without(too_long, "too long for the model")
         logger.log(logging.WARNING if too_long else logging.INFO, "Training on %s", problems.summary())
         return replace(self, problems=problems)
@@ -170,62 +201,14 @@ def _is_trls_text(problems: ProblemSet, task: Task, shared: PromptFormat) -> boo
 
 def settings_of(given: Any) -> Source | None:
     """The settings that a source brings, which a name or plain rows do not."""
-    return given.source if isinstance(given, ProblemSet) else given if isinstance(given, Source) else None
-
-
-def check_mixture(sets: Sequence[TaskSet]) -> None:
-    names, weighted = [each.name for each in sets], {each.source.weight is not None for each in sets}
-    require(
-        len(set(names)) == len(names),
-        f"The training sources are called {', '.join(names)}. Give each a `name` of its own.",
+    source = (
+        Source(given) if isinstance(given, Curriculum) else given.source if isinstance(given, ProblemSet) else given
     )
-    require(len(weighted) == 1, "Give every training source a `weight`, or none, to mix them by size.")
-
-
-class Mixture:
-    """The training sets. Which problems a step gets depends on the seed and the step alone."""
-
-    def __init__(self, sets: Sequence[TaskSet]) -> None:
-        self.sets, self.names = sets, [each.name for each in sets]
-        self.weights = [each.source.weight or len(each.problems) for each in sets]
-
-    def step(self, count: int, seed: int, step: int) -> tuple[list[Problem], Iterator[Problem]]:
-        """A step's problems, and spare ones without end."""
-        sizes, start = [len(each.problems) for each in self.sets], (step - 1) * count
-        if len(sizes) == 1:
-            problems, indices = self.sets[0].problems, step_indices(sizes[0], count, seed, step)
-            spare = (problems[index] for index in spare_indices(sizes[0], indices, seed, step))
-            return [problems[index] for index in indices], spare
-        order = turns(self.weights, start)
-        chosen = [(at, index_at(sizes[at], drawn, seed, at)) for at, drawn in islice(order, count)]
-        spares = [
-            spare_indices(size, [index for of, index in chosen if of == at], seed, step, at)
-            for at, size in enumerate(sizes)
-        ]
-        return [self._problem(*each) for each in chosen], (self._problem(at, next(spares[at])) for at, _ in order)
-
-    def _problem(self, at: int, index: int) -> Problem:
-        problem = self.sets[at].problems[index]
-        return replace(problem, id=f"{self.names[at]}/{problem.id}")  # two sources may pose one question differently
-
-    def summary(self, reveal: bool = False) -> dict[str, Any]:
-        if len(self.sets) == 1:
-            return self.sets[0].summary(reveal)
-        shares = [round(weight / sum(self.weights), 12) for weight in self.weights]
-        return {
-            "name": "+".join(self.names),
-            "problems": sum(len(each.problems) for each in self.sets),
-            "fingerprint": digest(json.dumps([shares, [each.summary(reveal)["fingerprint"] for each in self.sets]])),
-        }
-
-    def metrics(self, groups: Sequence[Group]) -> dict[str, float | None]:
-        metrics: dict[str, float | None] = {}
-        for name in self.names if len(self.sets) > 1 else ():
-            own = [group for group in groups if group.problem.source == name]
-            values = rollout_metrics(own)
-            metrics[f"train/source/{name}/problems"] = len(own)
-            metrics |= {f"train/source/{name}/{key}": values.get(key) for key in SUMMARY}
-        return metrics
+    if not isinstance(source, Source):
+        return None
+    if isinstance(source.path, Curriculum) and source.reward is None:
+        return replace(source, reward=source.path.default_reward)
+    return source
 
 
 def report_unused(train: Sequence[TaskSet], validation: Sequence[TaskSet], shared: Shared) -> None:

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import melrl
 from melrl import MelrlError, Problem
-from melrl.engine.streams import step_indices
+from melrl.engine.streams import index_at
 from melrl.objectives import FreeAnalyst, Replay
 from melrl.sampling.builtin import LocalSampler
 from melrl.training.callbacks.metrics import PassAtK
@@ -108,7 +108,7 @@ def test_pass_at_k_is_unbiased():
 
 
 def test_each_epoch_holds_each_problem_once_in_a_new_order():
-    order = [index for step in range(1, 15) for index in step_indices(21, 3, seed=0, step=step)]
+    order = [index_at(21, drawn, seed=0) for drawn in range(42)]
     assert sorted(order[:21]) == sorted(order[21:]) == list(range(21))
     assert order[:21] != order[21:]
 

@@ -61,6 +61,7 @@ class VLLM(Sampler):
         concurrency: int = 512,
         timeout: float = 1200.0,
         folder: str | None = None,
+        overlap: bool = False,
     ) -> None:
         """Samples on a vLLM server that it starts for the run, or on servers that are running.
 
@@ -74,16 +75,20 @@ class VLLM(Sampler):
             concurrency: The most requests that one rank has in flight.
             timeout: Seconds to wait for the server to start, or for its next answer.
             folder: Where weights are written for the servers to read. By default, in the run folder.
+            overlap: Sample the next step during the update, from weights that are then one step old.
         """
         self.url, self.command, self.devices, self.arguments = url, str(command), devices, arguments
         self.sleep, self.ratio_cap, self.concurrency, self.timeout = sleep, ratio_cap, concurrency, timeout
-        self.folder = folder
+        self.folder, self.overlap = folder, overlap
+        uncorrected = overlap and ratio_cap is None
+        require(not uncorrected, "model.sampler.overlap needs a ratio_cap, which corrects for the older weights.")
         require(ratio_cap is None or ratio_cap >= 1, f"model.sampler.ratio_cap must be at least 1, not {ratio_cap}.")
         require(timeout > 0, f"model.sampler.timeout must be positive, not {timeout}.")
         require_at_least("model.sampler.concurrency", concurrency, 1)
         require(devices is None or min(devices, default=-1) >= 0, "model.sampler.devices lists GPUs, as in [6,7].")
         self._urls, self._arguments = _urls(url), _words(arguments)
         server.check_arguments(self._arguments)
+        self.sleeps_beside(())
         self._closing = ExitStack()
         self._server: server.Server | None = None
         self._log: Path | None = None
@@ -91,19 +96,29 @@ class VLLM(Sampler):
     def engines_on(self, gpus: int) -> Engines:
         return Engines.on(gpus, self._arguments)
 
+    def sleeps_beside(self, gpus: Sequence[int]) -> bool:
+        """Whether the server sleeps during the updates of a trainer on these GPUs, which rules out `overlap`."""
+        shared = not self._urls and not set(gpus).isdisjoint(self.devices or gpus)
+        sleeps = shared if self.sleep is None else self.sleep
+        require(
+            not (sleeps and self.overlap),
+            "model.sampler.overlap needs a server that does not sleep. Give it GPUs of its own, with "
+            "model.sampler.devices or url, and leave model.sampler.sleep out.",
+        )
+        return sleeps
+
     @property
     def largest_gap(self) -> float:
         return max(rounding_gap(self.policy, each.dtype) for each in self._servers)
 
-    def check(self, all_weights: bool = False) -> None:
-        self._all_weights = all_weights
+    def check(self, all_weights: bool = False, gpus: Sequence[int] = ()) -> None:
+        self._all_weights, self._sleeps = all_weights, self.sleeps_beside(gpus)
         self._client = Client(os.environ.get(server.API_KEY), self.concurrency, self.timeout)
         if not self._urls:
             self._program = server.find_program(self.command)
             return
         if (self.command, self.devices, self._arguments) != ("vllm", None, []):
             logger.warning("With model.sampler.url no server is started: command, devices and arguments are unused.")
-        self._sleeps = bool(self.sleep)
         self._servers = [self._describe(url, self._sleeps) for url in self._urls]
 
     def start(self, policy: Policy, context: SamplerContext) -> None:
@@ -116,7 +131,6 @@ class VLLM(Sampler):
         if not self._urls:
             gpus = context.gpus if self.devices is None else self.devices
             shared = not set(gpus).isdisjoint(context.gpus)
-            self._sleeps = shared if self.sleep is None else self.sleep
             context.ranks.gather(torch.cuda.empty_cache)
             self._servers, socket, self._log = self._from_leader(lambda: self._launch(gpus, shared))
             self._client = replace(self._client, socket=socket)

@@ -170,6 +170,7 @@ def _shared_engines(sampler: Any, devices: Any, count: int) -> tuple[int, int]:
     if not isinstance(sampler, VLLM):
         return 0, 0
     trainers = set(devices if isinstance(devices, list) else range(count))
+    sampler.sleeps_beside(sorted(trainers))  # for its refusal
     engines = sampler.engines_on(len(sampler.devices or trainers))
     shares = sampler.sleep if sampler.url else not trainers.isdisjoint(sampler.devices or trainers)
     return engines if shares else (0, 0)

@@ -99,8 +99,9 @@ class _Prober:
 
     def steps_left(self, module: PolicyModule, data: RolloutDataModule) -> range:
         """The steps still to probe: those that a run would take next, for at most one pass over its problems."""
-        train, checkpoint, self._start = data.mixture.summary(), module.trainer.ckpt_path, module.counters.step
-        self._steps = min(self._steps, math.ceil(train["problems"] / data.problems_per_step))
+        train, checkpoint, self._start = data.summary()["train"], module.trainer.ckpt_path, module.counters.step
+        if train["problems"] is not None:  # a curriculum has no end
+            self._steps = min(self._steps, math.ceil(train["problems"] / data.problems_per_step))
         self._subject = {"model": module.name, "step": self._start, "train": train["name"], "attempts": self._attempts}
         loaded = {
             "model": {"fingerprint": module.policy.base_fingerprint, "dtype": module.policy.settings.dtype},

@@ -1,6 +1,6 @@
 """Training time to a held-out score in TRL and in melrl, on the CPU, each in a process of its own. Needs `bench`.
 
-All sides have the same model, LoRA, rate, batch and order of problems. Each is scored after every update, off the clock.
+All sides have the same model, LoRA, rate, batch and order of problems. Scoring, after each update, is not timed.
 """
 
 import argparse

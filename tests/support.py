@@ -22,6 +22,7 @@ from melrl.environments import Environment
 from melrl.policy.kinds import load_policy
 from melrl.policy.policy import PolicySettings
 from melrl.policy.settings import Compute, Lora
+from melrl.problems import Curriculum
 from melrl.prompt_format import PromptFormat
 from melrl.records import Completion, Group, Problem, Status, Verdict
 from melrl.rewards.base import NoReward
@@ -141,6 +142,24 @@ class ToyGame(Environment):
 
     def step(self, reply):
         return Verdict(Status.RIGHT, 1.0, feedback="a.") if reply.count("a") > 1 else "b " * (1 + len(reply) % 3)
+
+
+class Lengths(Curriculum):
+    """Questions that grow with the right answers so far. It leaves the saving of that count to melrl."""
+
+    def __init__(self, longest: int = 40):
+        self.longest, self.right = longest, 0
+
+    def draw(self, count, random):
+        texts = ["".join(random.choices("ab", k=min(self.longest, 3 + self.right // 2))) for _ in range(count)]
+        return [Problem(text, text, "a") for text in texts]
+
+    def observe(self, groups):
+        assert all(group.problem.id == group.problem.question for group in groups)
+        self.right += sum(len(group.right) for group in groups)
+
+    def metrics(self):
+        return {"right": self.right}
 
 
 def toy_config(folder, model, **overrides):

@@ -1,6 +1,7 @@
 """Applying configs and flags in order, with the rules by which a later one keeps an earlier one's settings."""
 
 import inspect
+import os
 import pkgutil
 import re
 from collections.abc import Sequence
@@ -74,6 +75,7 @@ def _apply_flag(parser: ArgumentParser, namespace: Namespace, flag: str, text: s
     if key == VALIDATION and text is not None and not text.lstrip().startswith("["):
         text = f"[{text}]"
     is_whole = key in (TRAIN, VALIDATION) and str(text).lstrip().startswith(("[", "{"))
+    is_whole |= key == TRAIN and _names_a_curriculum(text)
     if text and (is_whole or key in (parser.groups or ()) or _has_class(namespace, key)):
         _merge(parser, namespace, _nested(key, read_yaml(text, flag)))
         return
@@ -89,6 +91,14 @@ def _merge(parser: ArgumentParser, namespace: Namespace, settings: dict[str, Any
             require(isinstance(value, dict | None), f"{key} takes settings, in braces. A file goes after --config.")
         if key in (TRAIN, VALIDATION) and isinstance(value, list):
             namespace[key] = []  # or each source would keep the fields of the one whose place it takes
+            return [{"class_path": each} if _names_a_curriculum(each) else each for each in value]
+        if key == TRAIN and _names_a_curriculum(value):
+            value = {"class_path": value}
+        if key == TRAIN and isinstance(value, dict):
+            before = namespace.get(key)
+            was_curriculum = isinstance(before, Namespace) and "init_args.path" not in before
+            if "class_path" in value or ("path" in value and was_curriculum):
+                namespace[key] = None  # a curriculum shares no setting with what it replaces, or what replaces it
         if isinstance(value, str) and _has_class(namespace, key) and _is_class_name(value):
             value = {"class_path": value}
         if not isinstance(value, dict):
@@ -124,6 +134,12 @@ def _is_class_name(text: str) -> bool:
     with suppress(Exception):  # the parser reports a path that cannot be imported
         return isinstance(pkgutil.resolve_name(text), type) if "." in text else text[0].isupper()
     return False
+
+
+def _names_a_curriculum(value: Any) -> bool:
+    """Told by its spelling, since importing `train.jsonl` to find out would run a user's train.py."""
+    is_class = isinstance(value, str) and re.fullmatch(r"ReasoningGym|(\w+\.)+[A-Z]\w*[a-z]\w*", value)
+    return bool(is_class) and not os.path.exists(value)
 
 
 def _require_known_objective(key: str, name: Any) -> None:

@@ -67,10 +67,11 @@ def _facts(run: Run, metrics: pd.DataFrame) -> dict[str, str]:
     settings, info = flatten(run.config), run.info
     train, tokens = info.get("data", {}).get("train") or {}, metrics.get("tokens/generated", pd.Series([0]))
     classes = {"objective": "model.objective", "reward": "data.reward", "environment": "data.environment"}
+    size = train.get("problems")  # None for a curriculum
     facts = {
         "model": settings.get("model.name"),
         **{label: str(settings.get(key, "")).rpartition(".")[2] for label, key in classes.items()},
-        "trained on": train and f"{train['name']} ({train['problems']:,} problems)",
+        "trained on": train and train["name"] + ("" if size is None else f" ({size:,} problems)"),
         "seed": str(settings.get("seed_everything")),
         "generated": f"{tokens.max():,.0f} tokens",
         "training time": timedelta(seconds=round(metrics.get("time/step", pd.Series([0])).sum())),

@@ -33,12 +33,7 @@ def serve(request: str, reply: str) -> str:
             return json.dumps(_checked(dataset, entry))
     except Exception as error:
         return json.dumps({"error": f"{type(error).__name__}: {error}"})
-    try:
-        return json.dumps({"score": float(dataset.score_answer(reply, entry))})
-    except MemoryError:
-        raise
-    except Exception as error:  # it has scored the task's own answer, so this one is what it cannot read
-        return json.dumps({"score": 0.0, "feedback": f"The answer could not be read: {type(error).__name__}."})
+    return json.dumps(_scored(dataset, entry, reply))
 
 
 def only_arithmetic(source: Any, *namespaces: Any) -> Any:
@@ -58,12 +53,22 @@ def restrict_eval() -> None:
             vars(module)["eval"] = only_arithmetic
 
 
+def _scored(dataset: Any, entry: dict[str, Any], answer: str) -> dict[str, Any]:
+    """Some scorers raise on text that they cannot read. One that raises on all fails `_checked`."""
+    try:
+        return {"score": float(dataset.score_answer(answer, entry))}
+    except MemoryError:
+        raise
+    except Exception as error:
+        return {"score": 0.0, "feedback": f"The answer could not be read: {type(error).__name__}."}
+
+
 def _checked(dataset: Any, entry: dict[str, Any]) -> dict[str, str]:
     if entry["answer"] is None:
         return {"error": "it gives no answer to check its scorer with"}
     answer = str(entry["answer"]).strip()
-    if dataset.score_answer(answer, entry) != 1 or dataset.score_answer("", entry) == 1:
-        return {"error": "its scorer does not tell its own answer from an empty one"}
+    if [_scored(dataset, entry, each)["score"] == 1 for each in (answer, "", "pass")] != [True, False, False]:
+        return {"error": "its scorer does not tell its own answer from an empty or a meaningless one"}
     return {"question": entry["question"].strip(), "answer": answer}
 
 

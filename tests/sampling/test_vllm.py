@@ -208,6 +208,21 @@ def test_training_and_a_resume_sample_from_the_current_weights(fit, url, objecti
     assert "Policy Entropy" not in (melrl.compare(whole, "report") and Path("report/report.html").read_text())
 
 
+def test_with_overlap_it_learns_and_a_killed_run_resumes_to_the_same_rollouts(toy, fit, url):
+    settings = {"model.sampler.url": url, "model.sampler.overlap": True, "model.objective": "GRPO"}
+    settings |= {"trainer.max_steps": 12, "data.validation": [], "data.prompt.system": "a", "data.group_size": 12}
+    settings |= {"model.lora.rank": 16, "model.lora.alpha": 32, "model.optimizer.learning_rate": 0.001}
+    whole = fit("whole", **settings)
+    metrics = whole.metrics().loc[1:]
+    assert metrics["train/policy_lag"].tolist() == [0] + [1] * 11
+    assert metrics["train/reward"].tail(3).mean() > metrics["train/reward"].head(3).mean() + 0.2
+    command = [sys.executable, "-m", "melrl", "fit", "--config=whole/config.yaml", "--trainer.default_root_dir=run"]
+    with running(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, stderr=subprocess.DEVNULL) as process:
+        wait_for(Path("run/checkpoints/step-000004.ckpt").exists, process)
+    assert max(saved_steps(Path("run"))) < 12
+    assert fit(ckpt_path="last", **settings).records("rollouts").equals(whole.records("rollouts"))
+
+
 @pytest.mark.parametrize("name", ["SDPO", "Distillation", "CISPO"])
 def test_an_objective_with_a_teacher_or_a_capped_ratio_trains_on_current_samples(fit, url, tiny_model, name):
     teacher = {"class_path": name, "init_args": {"teacher": tiny_model(characters=TOY_CHARACTERS, seed=1)}}

@@ -83,6 +83,7 @@ def test_the_lightning_pages_example_runs(shell):
         ("letters.py", "guides/write-a-reward.md"),
         ("sorting.py", "guides/write-a-reward.md"),
         ("reach.py", "guides/train-on-episodes.md"),
+        ("longer_sums.py", "guides/choose-the-problems.md"),
         ("from_trl.py", "guides/coming-from-trl.md"),
         ("my_module.py", "lightning.md"),
     ],

@@ -28,7 +28,8 @@ def serve(request: str, reply: str) -> str:
     try:
         if kind == "levels":
             return json.dumps({"levels": _level_count(task)})
-        dataset, entry = _entry(task, json.dumps(settings), level, seed)
+        settings = json.dumps(settings)
+        dataset, entry = _scorer(task, settings, level), _entry(task, settings, level, seed)
         if kind == "problem":
             return json.dumps(_checked(dataset, entry))
     except Exception as error:
@@ -79,8 +80,8 @@ def _level_count(task: str) -> int:
     return max((len(each.levels) for each in attributes.values()), default=1)
 
 
-@lru_cache(maxsize=4096)
-def _entry(task: str, settings: str, level: int, seed: int) -> tuple[Any, dict[str, Any]]:
+def _dataset(task: str, settings: str, level: int, seed: int) -> Any:
+    """A dataset of one problem. Some make all of theirs at once, so an index cannot serve as the seed."""
     kind, make_config = factory.DATASETS[task]
     config = make_config()
     if factory.has_curriculum(task):
@@ -90,5 +91,15 @@ def _entry(task: str, settings: str, level: int, seed: int) -> tuple[Any, dict[s
         config = curriculum.generate_configuration()
     random.seed(seed)
     np.random.seed(seed)
-    dataset = kind(replace(config, **json.loads(settings), seed=seed, size=1))
-    return dataset, dataset[0]
+    return kind(replace(config, **json.loads(settings), seed=seed, size=1))
+
+
+@lru_cache(maxsize=128)
+def _scorer(task: str, settings: str, level: int) -> Any:
+    """One for all of a level's problems, since a dataset may hold megabytes of words."""
+    return _dataset(task, settings, level, 0)
+
+
+@lru_cache(maxsize=4096)
+def _entry(task: str, settings: str, level: int, seed: int) -> dict[str, Any]:
+    return _dataset(task, settings, level, seed)[0]

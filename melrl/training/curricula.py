@@ -26,7 +26,7 @@ def checked_draw(curriculum: Curriculum, count: int, random: Random, name: str) 
     for each in problems:
         is_problem = isinstance(each, Problem) and isinstance(each.question, str)
         require(is_problem, f"{method} returned {each!r:.80}. Return melrl.Problem(id, question, answer).")
-    return [replace(each, id=str(each.id), source=name) for each in problems]
+    return [replace(each, id=str(each.id), answer="" if each.answer is None else str(each.answer), source=name) for each in problems]
 
 
 def first_problems(state: TrackedState, source: Source, size: int, test: bool) -> ProblemSet:
@@ -42,7 +42,7 @@ def first_problems(state: TrackedState, source: Source, size: int, test: bool) -
         with state.one_step():
             drawn = checked_draw(curriculum, max(size - before, PREVIEW), random, name)
         for each in drawn:
-            key = digest(repr([each.id, each.question, str(each.answer)]))
+            key = digest(repr([each.id, each.question, each.answer]))
             if len(found) < size and not (test and int(key, 16) % 2):
                 found.setdefault(key, replace(each, id=key))
         if len(found) == before:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -261,8 +261,7 @@ class PolicyModule(LightningModule):
             any(isinstance(callback, Validation) for callback in self.trainer.callbacks),
             f"{type(self).__name__}.configure_callbacks must also return those of super().configure_callbacks().",
         )
-        self._objective_state.saved()  # which refuses a state that a checkpoint cannot hold
-        for part in with_parts(self.objective) if stage == "fit" else ():
+        for part in with_parts(cast(Objective, self._objective_state.owner)) if stage == "fit" else ():
             require(
                 self.trainer.datamodule.group_size >= part.min_group_size,
                 f"data.group_size must be at least {part.min_group_size}, the min_group_size of {type(part).__name__}, "

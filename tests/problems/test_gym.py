@@ -48,7 +48,7 @@ def test_every_task_pays_its_own_answer_and_runs_no_reply_or_is_refused_by_name(
         with pytest.raises(MelrlError, match=f"{task} cannot be used"):
             ReasoningGym(task)
     counts = f"{len(DATASETS) - len(REFUSED)} of the {len(DATASETS)} tasks"
-    assert counts in (Path(__file__).parents[2] / "docs/curricula.md").read_text()
+    assert counts in (Path(__file__).parents[2] / "docs/guides/choose-the-problems.md").read_text()
 
 
 @pytest.mark.slow

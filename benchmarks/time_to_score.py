@@ -14,17 +14,22 @@ from concurrent.futures import ProcessPoolExecutor
 from statistics import fmean
 from typing import Any
 
+import torch
 from harness import Work, describe_machine
 from step_time import matrix_rate, tune_trl
 
 import melrl
 from melrl import Completion, Problem
 from melrl.engine.streams import index_at
+from melrl.policy.kinds import load_policy
+from melrl.policy.policy import PolicySettings
+from melrl.sampling.base import Request, Sampling
+from melrl.sampling.builtin import LocalSampler
 
 WORK = Work(source="arithmetic", max_new_tokens=32, instruction="")
 RATE, TEMPERATURE, SCORE, STEPS = 1e-4, 0.8, 0.40, 20
 REVISIT = {"grpo": 0.0, "revisit": 0.5}
-REWARD = melrl.MathReward("last_number")
+REWARD, PROMPT = melrl.MathReward("last_number"), melrl.PromptFormat(instruction="")
 
 
 def pool() -> list[Problem]:
@@ -93,7 +98,7 @@ def run_melrl(seed: int, revisit: float) -> dict[str, Any]:
         max_new_tokens=WORK.max_new_tokens,
         temperature=TEMPERATURE,
         reward=REWARD,
-        prompt=melrl.PromptFormat(instruction=""),
+        prompt=PROMPT,
         evaluation=melrl.Evaluation(samples=0),
         revisit=revisit,
     )
@@ -114,24 +119,21 @@ def run_trl(seed: int, **settings: Any) -> dict[str, Any]:
     race, problems, tokens = Race(), pool(), [0]
     order = [problems[index_at(len(problems), drawn, seed)] for drawn in range(STEPS * WORK.problems)]
 
-    def chat(problem: Problem) -> list[dict[str, str]]:
-        return [{"role": "user", "content": problem.question}]
-
-    def rewards(asked: list[Problem], replies: list[list[int]]) -> list[float]:
-        texts = tokenizer.batch_decode(replies, skip_special_tokens=True)
-        finished = [tokenizer.eos_token_id in ids for ids in replies]
-        return [verdict.reward for verdict in REWARD.grade(asked, [*map(Completion, texts, finished)])]
-
     def reward(completion_ids: list[list[int]], index: list[int], **_: Any) -> list[float]:
         tokens[0] += sum(map(len, completion_ids))
-        return rewards([order[each] for each in index], completion_ids)
+        texts = tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
+        replies = map(Completion, texts, [tokenizer.eos_token_id in ids for ids in completion_ids])
+        return [verdict.reward for verdict in REWARD.grade([order[each] for each in index], [*replies])]
 
     def score() -> float:
-        test = held_out()
-        options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
-        inputs = tokenizer.apply_chat_template([*map(chat, test)], tokenizer_kwargs={"padding_side": "left"}, **options)
-        ids = trainer.model.generate(**inputs, max_new_tokens=WORK.max_new_tokens, do_sample=False, use_cache=True)
-        return fmean(rewards(test, ids[:, inputs["input_ids"].shape[1] :].tolist()))
+        """By melrl's sampler, like the other sides, which takes a fifth of the time."""
+        with tempfile.TemporaryDirectory() as adapter:
+            trainer.model.save_pretrained(adapter)
+            settings = PolicySettings(WORK.model, adapter, None, "auto", melrl.Lora(), melrl.Compute(), PROMPT)
+            policy, test = load_policy(settings, torch.device("cpu")), held_out()
+        requests = [Request(policy.prompter.encode(problem.question), (0,)) for problem in test]
+        replies = LocalSampler(policy).sample(requests, Sampling(WORK.max_new_tokens, temperature=0))
+        return fmean(verdict.correct for verdict in REWARD.grade(test, replies))
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -142,7 +144,8 @@ def run_trl(seed: int, **settings: Any) -> dict[str, Any]:
             race.end_step(state.global_step, tokens[0], score, changed)
             control.should_training_stop |= race.report["reached"]
 
-    rows = Dataset.from_list([{"prompt": chat(problem), "index": index} for index, problem in enumerate(order)])
+    chats = ([{"role": "user", "content": problem.question}] for problem in order)
+    rows = Dataset.from_list([{"prompt": chat, "index": index} for index, chat in enumerate(chats)])
     own = {"learning_rate": RATE, "lr_scheduler_type": "constant", "temperature": TEMPERATURE, "shuffle_dataset": False}
     set_seed(seed)
     with tempfile.TemporaryDirectory() as folder:

@@ -26,7 +26,10 @@ def checked_draw(curriculum: Curriculum, count: int, random: Random, name: str) 
     for each in problems:
         is_problem = isinstance(each, Problem) and isinstance(each.question, str)
         require(is_problem, f"{method} returned {each!r:.80}. Return melrl.Problem(id, question, answer).")
-    return [replace(each, id=str(each.id), answer="" if each.answer is None else str(each.answer), source=name) for each in problems]
+    return [
+        replace(each, id=str(each.id), answer="" if each.answer is None else str(each.answer), source=name)
+        for each in problems
+    ]
 
 
 def first_problems(state: TrackedState, source: Source, size: int, test: bool) -> ProblemSet:

@@ -325,7 +325,8 @@ class RolloutDataModule(LightningDataModule):
         if isinstance(batch, Benchmarks):
             return batch
         step = batch if self.trainer.predicting else self.trainer.global_step + 1
-        problems, spare = self._drawn.pop(step) if self._drawn else self.mixture.step(self.problems_per_step, step)
+        with self._engine.monitor.phase("plan"):  # so that a curriculum's failure saves the step before
+            problems, spare = self._drawn.pop(step) if self._drawn else self.mixture.step(self.problems_per_step, step)
         settings = self._settings(self.training_sets, self.max_new_tokens, self.temperature)
         return Rollouts(*self._engine.roll_out(problems, spare, settings, step, self.needs_rollouts))
 

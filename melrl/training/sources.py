@@ -201,9 +201,9 @@ def _is_trls_text(problems: ProblemSet, task: Task, shared: PromptFormat) -> boo
 
 def settings_of(given: Any) -> Source | None:
     """The settings that a source brings, which a name or plain rows do not."""
-    source = (
-        Source(given) if isinstance(given, Curriculum) else given.source if isinstance(given, ProblemSet) else given
-    )
+    if isinstance(given, ProblemSet):
+        return given.source
+    source = Source(given) if isinstance(given, Curriculum) else given
     if not isinstance(source, Source):
         return None
     if isinstance(source.path, Curriculum) and source.reward is None:

@@ -1,4 +1,5 @@
 import signal
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import melrl
 from melrl import Completion, Curriculum, Group, MelrlError, Problem, Source, Status
 from melrl.config.cli import parse
+from melrl.training.checkpoints import saved_steps
 from melrl.training.curricula import MOST_VISITS, PATIENCE, PREVIEW, Revisits
 from tests.support import EPISODES, SHORT, Lengths, assert_same_run, fit_on_ranks, last_adapter, slow
 
@@ -132,6 +134,18 @@ class Failing(Lengths):
 def test_a_mistake_is_named(fit, settings, message):
     with pytest.raises(MelrlError, match=message):
         fit(**SHORT | settings)
+
+
+class RunsDry(Lengths):
+    def draw(self, count, random):
+        return super().draw(count, random)[: 0 if self.right else count]
+
+
+@pytest.mark.slow
+def test_a_failed_draw_saves_the_step_before(fit):
+    with pytest.raises(MelrlError, match="returned 0 problems"):
+        fit(data__train=RunsDry(), trainer__checkpoints__every=10, **QUICK)
+    assert max(saved_steps(Path("run"))) == melrl.Run("run").metrics().index.max() > 0
 
 
 def test_flags_choose_a_curriculum_and_its_settings_and_a_file_again(toy, tmp_path):

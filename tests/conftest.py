@@ -39,8 +39,10 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_seed_from_an_earlier_test(monkeypatch):
-    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+def no_seed_or_port_from_an_earlier_test():
+    """Lightning leaves both in the environment. The port may still be open, and a child process would ask for it."""
+    for name in ("PL_GLOBAL_SEED", "MASTER_PORT"):
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(autouse=True)

@@ -43,11 +43,8 @@ class Monitor:
     def current_phase(self) -> str:
         return self._phases[-1] if self._phases else ""
 
-    def report(self, done: float) -> None:
-        self.listener(self.current_phase, done)
-
     def tick(self, done: float) -> None:
         """Report progress, at a point where the work in hand may be abandoned."""
         if self.stop_signal is not None and not self.weights_moved:
             raise Interrupted(128 + self.stop_signal)
-        self.report(done)
+        self.listener(self.current_phase, done)

@@ -139,6 +139,10 @@ class PolicyModule(LightningModule):
             self._tracked_objective = TrackedState(self.objective)
         return self._tracked_objective
 
+    @property
+    def _gpus(self) -> list[int]:
+        return self.trainer.device_ids if self.trainer.strategy.root_device.type == "cuda" else []
+
     # One step
 
     def training_step(self, batch: Rollouts, batch_idx: int = 0) -> dict[str, Any]:
@@ -271,8 +275,7 @@ class PolicyModule(LightningModule):
                 part.check(each.problems)
         sampler = self.engine.sampler
         check_sampler(self.quantization, sampler.remote)
-        gpus = self.trainer.device_ids if self.trainer.strategy.root_device.type == "cuda" else []
-        self.engine.ranks.gather(partial(sampler.check, self.lora is None, gpus))
+        self.engine.ranks.gather(partial(sampler.check, self.lora is None, self._gpus))
         unused = sampler.overlap and stage == "fit" and not self.objective.needs_rollouts
         require(not unused, "model.sampler.overlap has no effect, since the objective samples nothing.")
         if sampler.remote and self.compute.kv_cache_gb:
@@ -295,9 +298,10 @@ class PolicyModule(LightningModule):
         trainer, engine = self.trainer, self.engine
         if self.loader.target.stage == "fit":  # before a sampler takes the memory that is left
             self.teachers.prepare(teachers_of(self.objective))
-        gpus = trainer.device_ids if self.policy.device.type == "cuda" else []
         reserved = self._bytes_to_come() if self.loader.target.stage == "fit" else 0
-        context = SamplerContext(engine.ranks, trainer.node_rank, gpus, self.run_folder, engine.monitor.tick, reserved)
+        context = SamplerContext(
+            engine.ranks, trainer.node_rank, self._gpus, self.run_folder, engine.monitor.tick, reserved
+        )
         engine.start(self.policy, context)
         self._connect_data()
 

@@ -23,6 +23,11 @@ def fill(template: str, **texts: str) -> Filled:
     return filled
 
 
+def require_slots(template: str, what: str, *names: str) -> None:
+    missing = [f"{{{name}}}" for name in names if f"{{{name}}}" not in template]
+    require(not missing, f"The {what} prompt must contain {' and '.join(missing)}.")
+
+
 def swapped(message: str, old: str, new: str) -> str:
     """The message with `new` for its last `old`, or else at its end. A template's own text stays marked."""
     start = message.rfind(old) if old else -1

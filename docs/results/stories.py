@@ -65,8 +65,12 @@ def problems() -> list[dict[str, str]]:
     return [row for _, row in sorted(rows, key=lambda each: each[0])]
 
 
-if __name__ == "__main__":
-    folder, rows = Path(sys.argv[1]), problems()
+def write(folder: Path) -> None:
+    rows = problems()
     folder.mkdir(parents=True, exist_ok=True)
     for split, part in (("test", rows[:TEST_SIZE]), ("train", rows[TEST_SIZE:])):
         (folder / f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in part))
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))

@@ -19,7 +19,7 @@ def run(arguments: list[str]) -> None:
     add("--out", required=True, help="the folder for the runs and the report")
     add("--methods", nargs="+", default=["GRPO", "MEL"], help="objectives, or overlay configs")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    add("--equal_tokens", action="store_true", help="add a GRPO arm with MEL's token budget")
+    add("--equal_tokens", action="store_true", help="train the other methods again, with the costliest one's tokens")
     add("--primary", default="pass@1", metavar="[BENCHMARK/]METRIC[:curve]", help="the score that gets the verdict")
     add("--grid", action="append", default=[], type=_axis, metavar="KEY=A,B", help="values to try; may be repeated")
     add("--holdout", type=int, default=0, metavar="N", help="choose each method's setting on N training problems")

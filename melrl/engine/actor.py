@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, cast
 
@@ -172,6 +173,12 @@ class PolicyActor:
         reward = self._task(problem).reward
         ask = naming_failures(f"{type(reward).__name__}.states_answer")(reward.states_answer)
         return self.ranks.from_first(lambda: ask(text, answer))
+
+    def call(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        name, caller = getattr(function, "__name__", repr(function)), Caller(self.step_timeout, self.step_concurrency)
+        return self.ranks.map(
+            lambda mine: caller.call_all((name, partial(function, *each)) for each in mine), arguments
+        )
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         return self.monitor.phase(name)

@@ -2,9 +2,9 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from melrl.errors import require
 from melrl.objectives.teacher import Teacher
-from melrl.objectives.terms import Term
+from melrl.objectives.terms import Sample, Term
 from melrl.records import Completion, Group, Problem, Tokens
 
 # A string is a user's message, and a list of messages a chat, which get the template. Tokens are read as they are.
@@ -68,6 +68,9 @@ class Actor(Protocol):
     def states_answer(self, text: str, answer: str, problem: Problem | None = None) -> bool:
         """Whether the text states the answer in any spelling that the reward, or that `problem`'s own, knows."""
 
+    def call(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """A plain or async function's result for each tuple of arguments. One rank makes a call, and all get it."""
+
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Names the work inside it, in the progress display and as the metric `time/<name>`."""
 
@@ -122,6 +125,12 @@ class Objective(ABC):
         for name, part in _parts(self).items():
             if name in state:
                 part.load_state_dict(state[name])
+
+
+def unaided(completion: Completion, problem: Problem, actor: Actor) -> Sample:
+    """An attempt that had help in its prompt, as if it had been made under the problem's usual one."""
+    usual = actor.prompt(problem) if completion.opening is None else completion.opening
+    return Sample.of(replace(completion, prompt_tokens=actor.encode(usual, problem), logprobs=()))
 
 
 def _parts(objective: Objective) -> dict[str, Objective]:

@@ -8,10 +8,9 @@ from typing import Literal
 from melrl.errors import require
 from melrl.objectives.base import Actor, Objective, Plan
 from melrl.objectives.losses import DistillationLoss
-from melrl.objectives.mel.prompts import require_slots
 from melrl.objectives.teacher import Teacher
 from melrl.objectives.terms import Sample, Term
-from melrl.prompt_format import fill
+from melrl.prompt_format import fill, require_slots
 from melrl.records import Group
 
 DEMONSTRATION = """\

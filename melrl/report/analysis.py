@@ -141,7 +141,7 @@ class Analysis:
         return best
 
     def pairs(self) -> list[tuple[Method, Method]]:
-        """The pairs to compare: each method with the baseline, and with each arm that has a token budget."""
+        """The pairs to compare: each method with the baseline, and those that may have generated equal tokens."""
         pairs = [(method, self.baseline) for method in self.methods if method is not self.baseline]
         rivals = [method for method, _ in pairs if not method.budgeted]
         # In a sweep, the baseline's objective with a method's own other settings is its fair rival.
@@ -152,7 +152,11 @@ class Analysis:
             for twin in twins
             if one.kind != twin.kind and one.differs_only_in_objective(twin)
         ]
-        return pairs + fair + [(method, arm) for arm, _ in pairs if arm.budgeted for method in rivals]
+        arms = [method for method, _ in pairs if method.budgeted]
+        costly = [one for one in rivals if not any(arm.adds_a_budget_to(one) for arm in arms)]
+        controls = [arm for arm in arms if arm.adds_a_budget_to(self.baseline)]
+        among_arms = [(one, control) for control in controls for one in arms if one not in controls]
+        return pairs + fair + [(method, arm) for arm in arms for method in costly] + among_arms
 
     def differences(self) -> pd.DataFrame:
         gains = [

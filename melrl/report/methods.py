@@ -50,6 +50,9 @@ class Method:
         """Whether only their objectives differ."""
         return all(key.startswith(OBJECTIVE) for key in differing([self.settings, other.settings]))
 
+    def adds_a_budget_to(self, other: "Method") -> bool:
+        return self.budgeted and differing([self.settings, other.settings]) == [BUDGET]
+
     def at(self, step: int) -> CurvePoint:
         return CurvePoint(tuple((trial, step) for trial in self.trials if step in trial.steps))
 

@@ -11,7 +11,7 @@ from melrl.objectives.base import Actor
 from melrl.objectives.mel import prompts
 from melrl.objectives.mel.experience import MetaExperience
 from melrl.objectives.terms import Sample
-from melrl.prompt_format import fill
+from melrl.prompt_format import fill, require_slots
 from melrl.records import Completion, Tokens
 
 PARTS = ("bifurcation", "critique", "heuristic")
@@ -19,7 +19,7 @@ PARTS = ("bifurcation", "critique", "heuristic")
 
 @dataclass
 class Analyst(ABC):
-    """Has the policy compare the two solutions of each pair.
+    """Gives each pair an analysis, with the prompt under which the policy is to learn it.
 
     Args:
         prompt: The instruction, with `{question}`, `{wrong}` and `{right}` in it.
@@ -28,7 +28,7 @@ class Analyst(ABC):
     prompt: str = prompts.ANALYSIS
 
     def __post_init__(self) -> None:
-        prompts.require_slots(self.prompt, "analysis", "question", "wrong", "right")
+        require_slots(self.prompt, "analysis", "question", "wrong", "right")
 
     @abstractmethod
     def analyse(self, pairs: Sequence[MetaExperience], actor: Actor) -> list[MetaExperience]:
@@ -57,10 +57,11 @@ class FreeAnalyst(Analyst):
         contexts = dict(enumerate(self.context(pair, actor) for pair in pairs))
         fitting = {index: context for index, context in contexts.items() if actor.fits(context, self.max_tokens)}
         written = dict(zip(fitting, actor.complete([*fitting.values()], max_new_tokens=self.max_tokens), strict=True))
-        return [_read(pair, written.get(index)) for index, pair in enumerate(pairs)]
+        return [read_analysis(pair, written.get(index)) for index, pair in enumerate(pairs)]
 
 
-def _read(pair: MetaExperience, completion: Completion | None) -> MetaExperience:
+def read_analysis(pair: MetaExperience, completion: Completion | None) -> MetaExperience:
+    """The pair with the analysis that a completion holds. None stands for one that had no room in the context."""
     if completion is None:
         return replace(pair, outcome="too_long")
     text = completion.text.strip()

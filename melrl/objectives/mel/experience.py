@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from melrl.objectives.terms import Sample
-from melrl.records import Problem, html_panels
+from melrl.records import Completion, Problem, html_panels
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class MetaExperience:
         unaided: The pass rate of fresh attempts with no hint, where they were made.
         outcome: "kept", or why not. None while it is on its way.
         sample: The analysis prompt and the tokens to train on.
+        completions: The replays themselves.
     """
 
     problem: Problem
@@ -41,6 +42,7 @@ class MetaExperience:
     unaided: float | None = None
     outcome: str | None = None
     sample: Sample | None = field(default=None, repr=False)
+    completions: tuple[Completion, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def kept(self) -> bool:
@@ -70,4 +72,4 @@ class MetaExperience:
         )
 
 
-_RECORDED = [item.name for item in fields(MetaExperience) if item.name not in ("problem", "sample")]
+_RECORDED = [item.name for item in fields(MetaExperience) if item.name not in ("problem", "sample", "completions")]

@@ -70,12 +70,16 @@ class MEL(Objective):
         verdicts = iter(judged)
         experiences = [e if e.outcome else next(verdicts) for e in analysed]
         in_order = iter(experiences)
-        kept = [[e.sample for e in islice(in_order, len(of_group)) if e.kept and e.sample] for of_group in pairs]
         return base_plan + Plan(
-            [Term(kept, NLLLoss(), weight=self.weight, metric="mel/nll")],
+            self.terms([[*islice(in_order, len(of_group))] for of_group in pairs], actor),
             _metrics(experiences, judged),
             {"experiences": [experience.to_record() for experience in experiences]},
         )
+
+    def terms(self, experiences: Sequence[Sequence[MetaExperience]], actor: Actor) -> list[Term]:
+        """What to learn from each group's judged meta-experiences. A variant overrides this."""
+        kept = [[e.sample for e in of_group if e.kept and e.sample] for of_group in experiences]
+        return [Term(kept, NLLLoss(), weight=self.weight, metric="mel/nll")]
 
     def pairs_of(self, group: Group, actor: Actor) -> list[MetaExperience]:
         # Small models repeat themselves, and two pairs with the same texts are one pair.

@@ -1,7 +1,5 @@
 """MEL's default prompts. A `{name}` is replaced by its text, and any other brace stays as it is."""
 
-from melrl.errors import require
-
 ANALYSIS = """\
 You are reviewing two of your own attempts at one problem. One reached the right final answer and one did not. \
 Only the final answers were checked, so either attempt may hold faulty steps. Read each, compare them, and write \
@@ -35,8 +33,3 @@ HEADINGS = (
     "Critique: The cause of the mistake is",
     "Heuristic: When",
 )
-
-
-def require_slots(template: str, what: str, *names: str) -> None:
-    missing = [f"{{{name}}}" for name in names if f"{{{name}}}" not in template]
-    require(not missing, f"The {what} prompt must contain {' and '.join(missing)}.")

@@ -10,7 +10,7 @@ from melrl.errors import require
 from melrl.objectives.base import Actor
 from melrl.objectives.mel import prompts
 from melrl.objectives.mel.experience import MetaExperience
-from melrl.prompt_format import fill
+from melrl.prompt_format import fill, require_slots
 
 
 class Validator(ABC):
@@ -43,7 +43,7 @@ class Replay(Validator):
     prompt: str = prompts.REPLAY
 
     def __post_init__(self) -> None:
-        prompts.require_slots(self.prompt, "replay", "experience", "prompt")
+        require_slots(self.prompt, "replay", "experience", "prompt")
 
     def judge(self, experiences: Sequence[MetaExperience], actor: Actor) -> list[MetaExperience]:
         return [
@@ -67,7 +67,7 @@ class Replay(Validator):
             messages, actor.attempt(problems, prompts=[*messages.values()], count=count), strict=True
         ):
             replays = tuple({"text": replay.transcript, "correct": replay.correct} for replay in group.completions)
-            results[index] = replace(results[index], replays=replays)
+            results[index] = replace(results[index], replays=replays, completions=group.completions)
         return results
 
 

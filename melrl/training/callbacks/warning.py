@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch import Callback
 
-from melrl.objectives import MEL, RFT, SDPO
+from melrl.objectives import ERL, MEL, RFT, SDPO
 from melrl.objectives.base import with_parts
 from melrl.records import Group
 from melrl.report.health import Finding, findings
@@ -53,8 +53,9 @@ class Warnings(Callback):
         return findings(pd.DataFrame.from_dict(self._rows, orient="index"), sizes) if checks else []
 
     def _check_threshold(self, module: PolicyModule, groups: Sequence[Group]) -> None:
-        """Warn if a reward ranks the rollouts but calls all or none right, which MEL, RFT and SDPO cannot use."""
-        names = [type(part).__name__ for part in with_parts(module.objective) if isinstance(part, MEL | RFT | SDPO)]
+        """Warn if a reward ranks the rollouts but calls all or none right, which is of no use to these objectives."""
+        parts = with_parts(module.objective)
+        names = [type(part).__name__ for part in parts if isinstance(part, ERL | MEL | RFT | SDPO)]
         all_alike = len({each.correct for group in groups for each in group.completions}) == 1
         if names and all_alike and any(group.varied for group in groups) and not self._told_of_threshold:
             self._told_of_threshold = True

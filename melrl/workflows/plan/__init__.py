@@ -11,7 +11,7 @@ import torch
 
 from melrl.config.cli import parse
 from melrl.errors import require
-from melrl.objectives import MEL
+from melrl.objectives import ERL, MEL
 from melrl.objectives.base import teachers_of
 from melrl.policy import loading
 from melrl.policy.footprint import Footprint
@@ -159,6 +159,8 @@ def _count(devices: int | list[int] | str) -> int:
 
 def _longest_after_the_prompt(objective: Any, max_new_tokens: int) -> int:
     """The most tokens after a prompt in an update. For MEL, that is two solutions and an analysis."""
+    if isinstance(objective, ERL):  # a memory, an attempt and a reflection
+        return max_new_tokens + 2 * objective.max_tokens
     if not isinstance(objective, MEL):
         return max_new_tokens
     analysis = getattr(objective.analyst, "max_tokens", 3 * getattr(objective.analyst, "part_tokens", max_new_tokens))

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ from melrl.workflows.study.jobs import Job, Slot, assign_slots, run_all
 
 log = logging.getLogger("melrl")
 
-# The token budget ends the equal-token arm. This only bounds it, as a multiple of the others' steps.
+EQUAL_TOKENS = "-equal-tokens"
+# The token budget ends an equal-token arm. This only bounds it, as a multiple of the others' steps.
 EQUAL_TOKENS_MAX_STEPS = 100
 
 
@@ -52,7 +54,8 @@ def study(
         out: The study's folder.
         methods: Each is an objective's name or class path, or an overlay config's name or path.
         seeds: The seeds of each method.
-        equal_tokens: Add a GRPO arm that trains until it has generated as many tokens as MEL did on the same seed.
+        equal_tokens: Find the method that generated the most tokens. Then train GRPO and each other method again, until
+            it has generated as many as that one did on the same seed.
         primary: The score that gets the headline verdict, as for `compare`.
         overrides: As for `fit`, for every run.
         grid: Values to try, by dotted key. Each method is trained with each combination.
@@ -68,24 +71,27 @@ def study(
     require(bool(methods) and len(names) == len(methods), "A study needs methods, each with a name of its own.")
     for each in (seeds, seeds if sweep_seeds is None else sweep_seeds):
         require(bool(each) and len(set(each)) == len(each), "A study needs seeds that differ.")
-    require(not equal_tokens or "MEL" in methods, "The equal-token arm takes its budget from the method MEL: add it.")
+    require(not equal_tokens or names != {"GRPO"}, "Equal tokens need a method to set against GRPO: add one.")
     require_at_least("A study's holdout", holdout, 0)
     require(bool(grid) or not holdout, "A holdout chooses among the settings of a grid: give one.")
     require(bool(holdout) or sweep_seeds is None, "sweep_seeds are for choosing on a holdout: give one.")
-    require(
-        not (equal_tokens and grid) or "GRPO" in methods, "The equal-token arm takes its setting from GRPO: add it."
-    )
+    require(not (equal_tokens and grid) or "GRPO" in names, "The equal-token arm takes its setting from GRPO: add it.")
     check_grid(grid, overrides or {}, plain)
     arms = [arm for method in plain for arm in expand_grid(method, grid)]
     check_comparable(arms, primary)
-    decays = any(arm.parsed.model.optimizer.schedule != "constant" for arm in arms)
-    require(not (equal_tokens and decays), "The equal-token arm has no set last step: use a constant schedule.")
+    for model in (arm.parsed.model for arm in arms if equal_tokens):
+        require(model.optimizer.schedule == "constant", "An equal-token arm has no last step: use a constant schedule.")
+        require(model.objective.needs_rollouts, f"{type(model.objective).__name__} generates no tokens to make equal.")
     slots = _slots(arms, jobs, devices)
 
     if holdout:
         arms = _choose(arms, out / "sweep", sweep_seeds or seeds, holdout, primary, slots)
-    controls = [arm for arm in arms if arm.method == "GRPO"] or [method_arm("GRPO", shared)]
-    folders = _train(arms, controls if equal_tokens else [], out, seeds, slots)
+    controls = [*arms, *[method_arm("GRPO", shared)] * ("GRPO" not in names)] if equal_tokens else []
+    for arm, seed in product(controls, seeds):
+        arm.require_same_settings(arm.folder(out, seed, EQUAL_TOKENS), seed)
+    folders = _train(arms, out, seeds, slots)
+    if equal_tokens:
+        folders += _train_for_equal_tokens(controls, arms, out, seeds, slots)
     comparison, candidates = compare(folders, primary=primary), [_candidate(arm, out, seeds) for arm in arms]
     if holdout:
         chosen = "; ".join(candidate.label for candidate in candidates)
@@ -117,7 +123,7 @@ def _choose(
     contested = [arm for arm in arms if sum(other.method == arm.method for other in arms) > 1]
     require(bool(contested), "A holdout chooses among the settings of a grid, and this grid has only one.")
     trials = [replace(arm, base_arguments=[*arm.base_arguments, f"--data.holdout={holdout}"]) for arm in contested]
-    for folder in _train(trials, [], out, seeds, slots):
+    for folder in _train(trials, out, seeds, slots):
         require(not _is_out_of_time(Run(folder)), f"{folder} ran out of time. The same command resumes the study.")
     _, metric, over_curve = Primary.parse(primary)
     sweep = Sweep([_candidate(arm, out, seeds) for arm in trials], metric + CURVE * over_curve)
@@ -137,32 +143,35 @@ def _candidate(arm: Arm, out: Path, seeds: Sequence[int]) -> Candidate:
     return Candidate(arm.method, arm.setting, [arm.folder(out, seed) for seed in seeds])
 
 
-def _train(
-    arms: Sequence[Arm], controls: Sequence[Arm], out: Path, seeds: Sequence[int], slots: Sequence[Slot]
-) -> list[Path]:
-    """Train each arm on each seed. Each of `controls` trains again, with the token budget of the closest MEL arm."""
-    planned = []
-    for seed in seeds:  # seed by seed, so that an unfinished study is still balanced
-        planned += [(arm, Job(arm.folder(out, seed), seed, arm.arguments)) for arm in arms]
-        for arm in controls:
-            rivals = [each for each in arms if each.method == "MEL"]
-            rival = max(rivals, key=lambda each: len(each.setting.items() & arm.setting.items()))
-            if len(rivals) > 1 and seed == seeds[0]:
-                names = (_candidate(each, out, seeds).label for each in (arm, rival))
-                log.warning("The equal-token arm of %s takes its budget from %s.", *names)
-            folder = arm.folder(out, seed, "-equal-tokens")
-            planned.append((arm, Job(folder, seed, arm.arguments, rival.folder(out, seed), _token_budget)))
-    folders = [job.folder for _, job in planned]
+def _train(arms: Sequence[Arm], out: Path, seeds: Sequence[int], slots: Sequence[Slot]) -> list[Path]:
+    planned = [(arm, seed) for seed in seeds for arm in arms]  # seed by seed, so that an unfinished study is balanced
+    folders = [arm.folder(out, seed) for arm, seed in planned]
     require(len(set(folders)) == len(folders), "Two values of the grid end alike, and would share a folder's name.")
-    for arm, job in planned:
-        arm.require_same_settings(job.folder, job.seed)
-    run_all([job for _, job in planned], slots)
+    for arm, seed in planned:
+        arm.require_same_settings(arm.folder(out, seed), seed)
+    run_all([Job(arm.folder(out, seed), seed, arm.arguments) for arm, seed in planned], slots)
     return folders
 
 
-def _token_budget(rival: Path) -> list[str]:
-    tokens = Run(rival).metrics()["tokens/generated"]
-    return [
-        f"--trainer.max_generated_tokens={int(tokens.iloc[-1])}",
-        f"--trainer.max_steps={EQUAL_TOKENS_MAX_STEPS * tokens.index[-1]}",
-    ]
+def _train_for_equal_tokens(
+    controls: Sequence[Arm], trained: Sequence[Arm], out: Path, seeds: Sequence[int], slots: Sequence[Slot]
+) -> list[Path]:
+    """Train each control of another method with the tokens of the costliest method, at its closest setting."""
+    spent = {
+        (arm, seed): Run(arm.folder(out, seed)).metrics()["tokens/generated"] for arm, seed in product(trained, seeds)
+    }
+    costliest = max(trained, key=lambda arm: sum(spent[arm, seed].iloc[-1] for seed in seeds)).method
+    rivals, jobs = [arm for arm in trained if arm.method == costliest], []
+    for seed, arm in product(seeds, (arm for arm in controls if arm.method != costliest)):
+        rival = max(rivals, key=lambda each: len(each.setting.items() & arm.setting.items()))
+        if seed == seeds[0]:
+            names = (_candidate(each, out, seeds).label for each in (arm, rival))
+            log.warning("The equal-token arm of %s takes its budget from %s.", *names)
+        tokens = spent[rival, seed]
+        budget = [
+            f"--trainer.max_generated_tokens={int(tokens.iloc[-1])}",
+            f"--trainer.max_steps={EQUAL_TOKENS_MAX_STEPS * tokens.index[-1]}",
+        ]
+        jobs.append(Job(arm.folder(out, seed, EQUAL_TOKENS), seed, [*arm.arguments, *budget]))
+    run_all(jobs, slots)
+    return [job.folder for job in jobs]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -31,8 +31,6 @@ class Job:
     folder: Path
     seed: int
     arguments: Sequence[str]
-    after: Path | None = None  # a run that must end first
-    arguments_from: Callable[[Path], list[str]] | None = None  # more of them, which depend on that run
 
 
 def assign_slots(jobs: int | None, devices: Sequence[int], ranks: int, on_gpu: bool) -> list[Slot]:
@@ -60,8 +58,8 @@ def assign_slots(jobs: int | None, devices: Sequence[int], ranks: int, on_gpu: b
 
 
 def run_all(jobs: Sequence[Job], slots: Sequence[Slot]) -> None:
-    """Run the jobs in order, as their dependencies allow. After a failure or a signal, the others save and stop."""
-    waiting, done = list(jobs), set[Path | None]([None])
+    """Run the jobs in order. After a failure or a signal, the others save and stop."""
+    waiting = list(jobs)
     running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
     failures: list[str] = []
 
@@ -74,9 +72,9 @@ def run_all(jobs: Sequence[Job], slots: Sequence[Slot]) -> None:
     handlers = {number: signal.signal(number, stop) for number in forwarded}
     try:
         while running or (waiting and not failures):
-            for place in (place for place in range(len(slots)) if place not in running and not failures):
-                if job := next((job for job in waiting if job.after in done), None):
-                    waiting.remove(job)
+            for place in range(len(slots)):
+                if waiting and place not in running and not failures:
+                    job = waiting.pop(0)
                     running[place] = job, _start(job, slots[place], to_log=len(slots) > 1)
                     if failures:  # a signal came while it started
                         running[place][1].terminate()
@@ -84,7 +82,6 @@ def run_all(jobs: Sequence[Job], slots: Sequence[Slot]) -> None:
             for place, (job, child) in list(running.items()):
                 if (status := child.poll()) is not None:
                     del running[place]
-                    done.add(job.folder)
                     if status and not failures:
                         where = f" {job.folder / layout.JOB_LOG} says why." if len(slots) > 1 else ""
                         failures.append(f"The run in {job.folder} stopped with status {status}.{where}")
@@ -99,9 +96,8 @@ def run_all(jobs: Sequence[Job], slots: Sequence[Slot]) -> None:
 
 def _start(job: Job, slot: Slot, to_log: bool) -> subprocess.Popen[bytes]:
     print(f"== {job.folder}{f' (its progress is in {layout.JOB_LOG} there)' * to_log}", file=sys.stderr)
-    later = job.arguments_from(job.after) if job.arguments_from and job.after else []
     placing = [f"--seed_everything={job.seed}", f"--trainer.default_root_dir={job.folder}", "--ckpt_path=last"]
-    command = [sys.executable, "-m", "melrl", "fit", *job.arguments, *later, *placing]
+    command = [sys.executable, "-m", "melrl", "fit", *job.arguments, *placing]
     die_with_parent = partial(signal_when_parent_dies, signal.SIGTERM)  # so that the run saves and stops
     with layout.naming_the_disk(job.folder):
         if to_log:

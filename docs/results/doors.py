@@ -7,6 +7,13 @@ episode, with feedback that names the right key of that door. A door has the sam
 
 The model is tiny, and starts from random weights. SFT first teaches it to play, to write down the keys that attempts
 reveal, and to use such notes. There every example has keys of its own, so the model learns none of the real ones.
+
+The task and the budget were settled in trials on held-out training corridors, and then this plan was fixed:
+
+- GRPO, MEL, MEL with its replays, ERL and SDPO with feedback each train until they have generated 40,000 tokens.
+- Each method's rate is the best of three on 100 held-out corridors, with seed 100.
+- The seeds are 0 to 5, and paired. All are reported.
+- The score is greedy Pass@1 on 200 test corridors at the end. The four differences from GRPO are the tests.
 """
 
 import json
@@ -22,10 +29,20 @@ import melrl
 from melrl.testing import write_tiny_model
 
 HERE = Path(__file__).with_suffix("")
-DOORS = "ash bay box elm fig fir ivy oak yew tin iron lead gold zinc red blue pink grey jade teal".split()  # noqa: SIM905
+DOORS = ["ash", "bay", "elm", "fig", "fir", "ivy", "oak", "yew", "tin", "red"]
 KEYS = "12345"
-LOCKS = dict(zip(DOORS, Random(0).sample(KEYS * 4, 20), strict=True))
-WORDS = [*DOORS, *KEYS, *"au:=| \n", "Assistant: ", "User: ", "Feedback: ", "Reflect", "Compare"]
+LOCKS = dict(zip(DOORS, Random(0).sample(KEYS * 2, 10), strict=True))
+WORDS = [
+    *DOORS,
+    *map("{}=".format, DOORS),
+    *KEYS,
+    *"au:| \n",
+    "Assistant: ",
+    "User: ",
+    "Feedback: ",
+    "Reflect",
+    "Compare",
+]
 
 
 class Corridor(melrl.Environment):
@@ -69,13 +86,13 @@ def example(random):
 def prepare(out):
     """Write the corridors, and warm up the model. Returns the settings that name them."""
     random = Random(0)
-    corridors = [{"question": " ".join(each)} for each in random.sample([*permutations(DOORS, 3)], 4200)]
-    sets = {"test": corridors[:200], "train": corridors[200:], "chats": [example(random) for _ in range(48_000)]}
+    corridors = [{"question": " ".join(each)} for each in random.sample([*permutations(DOORS, 3)], 720)]
+    sets = {"test": corridors[:200], "train": corridors[200:], "chats": [example(random) for _ in range(20_000)]}
     shape = {"hidden_size": 96, "num_hidden_layers": 3, "intermediate_size": 256, "num_key_value_heads": 4}
     if not (out / "random").exists():
         name = write_tiny_model(out / "random", characters=WORDS, head_dim=24, initializer_range=0.05, **shape)
         tokenizer = AutoTokenizer.from_pretrained(name)
-        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[A-Z]\w+: |\w+|[\s\S]"), "isolated")
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[A-Z]\w+: |\w+=?|[\s\S]"), "isolated")
         tokenizer.save_pretrained(name)
     for split, rows in sets.items():
         (out / f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
@@ -86,4 +103,7 @@ def prepare(out):
 
 if __name__ == "__main__":
     out = Path(sys.argv[1])
-    prepare(out)
+    methods = ["GRPO", *(str(HERE / f"{name}.yaml") for name in ("MEL", "MELWithReplays", "ERL", "SDPO"))]
+    sweep = {"grid": {"model.optimizer.learning_rate": [1e-3, 3e-3, 1e-2]}, "holdout": 100, "sweep_seeds": [100]}
+    plan = {"methods": methods, "seeds": range(6), "overrides": prepare(out), "jobs": 2}
+    print(melrl.study(HERE / "study.yaml", out / "study", **sweep, **plan).text())

@@ -99,7 +99,7 @@ if __name__ == "__main__":
     stories.write(out / "stories")
     configs = [HERE.parent / "study.yaml", HERE / "shorter.yaml"]
     data = {"data.train": out / "stories", "data.validation": [out / "stories"]}
-    plan = {"seeds": range(6), "primary": "pass@1:curve", "jobs": int(sys.argv[2]) if sys.argv[2:] else 2}
+    plan = {"seeds": range(6), "primary": "pass@1:curve", "jobs": 2}
     sweep = {"grid": {RATE: [1e-4, 3e-4, 1e-3]}, "holdout": 150, "sweep_seeds": [100]}
     melrl.study(configs, out / "true", methods=[str(HERE / "true.yaml")], overrides=data, **sweep, **plan)
     (first,) = (out / "true").glob("*-seed0")

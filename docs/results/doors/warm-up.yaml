@@ -8,5 +8,5 @@ data:
   problems_per_step: 32
   max_new_tokens: 16
 trainer:
-  max_steps: 1500
-  checkpoints: {every: 500, keep_last: 1}
+  max_steps: 600
+  checkpoints: {every: 200, keep_last: 1}

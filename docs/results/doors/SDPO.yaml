@@ -1,0 +1,7 @@
+model:
+  objective:
+    class_path: SDPO
+    init_args:
+      feedback: true
+      prompt: "{solution}|{prompt}"
+      feedback_prompt: "{feedback}|{prompt}"

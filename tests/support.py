@@ -33,6 +33,11 @@ from melrl.training.checkpoints import find_checkpoint, policy_state, read_check
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOY_CHARACTERS = "ab .\n"
 TOY_REPLAY = "{experience}" + "b." * 24 + "{prompt}"  # after an analysis alone, the toy model is hardly ever right
+TOY_ERL = {
+    "reflection_prompt": "{memory}.{question}.{attempt}",
+    "retry_prompt": TOY_REPLAY.replace("experience", "reflection"),
+    "max_tokens": 8,
+}
 SELF_TAUGHT = {"class_path": "SDPO", "init_args": {"prompt": "{solution}.{prompt}", "top_k": 4}}
 # Overrides for the `fit` fixture. The first costs about half of a toy run, and the second a quarter.
 SHORT = {"model__objective": "GRPO", "data__evaluation__samples": 0}

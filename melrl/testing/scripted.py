@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import cycle
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -53,7 +54,8 @@ class _Characters:
     stop_strings = ()
 
     stop_ids = frozenset([END])
-    thinking_marks = None
+    thinking_marks = template = None
+    tokenizer = SimpleNamespace(eos_token_id=END)
 
     def tokenize(self, text: str) -> Tokens:
         return tuple(map(ord, text))
@@ -61,8 +63,10 @@ class _Characters:
     def encode(self, prompt: Any, problem: Problem | None = None) -> Tokens:
         return self.tokenize(prompt if isinstance(prompt, str) else "\n".join(each["content"] for each in prompt))
 
-    def escaped_observation(self, text: str) -> str:
-        return text
+    def escaped(self, value: Any) -> Any:
+        return value
+
+    escaped_observation = escaped
 
     def joined(self, pieces: Sequence[str]) -> Tokens:
         return self.tokenize("".join(pieces))

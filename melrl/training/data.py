@@ -169,7 +169,9 @@ class RolloutDataModule(LightningDataModule):
         return Shared(*task, self.only_questions, self.holdout, self._track)
 
     def _track(self, curriculum: Curriculum) -> TrackedState:
-        return self._curricula.setdefault(id(curriculum), TrackedState(curriculum))
+        if id(curriculum) not in self._curricula:
+            self._curricula[id(curriculum)] = TrackedState(curriculum)
+        return self._curricula[id(curriculum)]
 
     @property
     def instruction(self) -> str:

@@ -5,12 +5,14 @@ import pandas as pd
 import pytest
 from scipy.stats import binom
 
-from melrl import Completion, Group, Problem, Status
+from melrl import Completion, Group, MelrlError, Problem, Status
 from melrl.objectives import (
     MEL,
     FreeAnalyst,
+    GivenAnalyst,
     GuidedAnalyst,
     LeakDetector,
+    MELWithReplays,
     MetaExperience,
     NoReplay,
     Replay,
@@ -248,3 +250,32 @@ def test_pairs_are_chosen_without_listing_them_all():
     actor.random.sample = lambda population, count: [population[-1]] if isinstance(population, range) else None
     (last,) = MEL(pairs=1).pairs_of(group, actor)
     assert (last.wrong, last.right) == ("0.15998", "0.15999")
+
+
+async def awaited_lesson(problem, wrong, right):
+    return ANALYSIS
+
+
+@pytest.mark.parametrize("lesson", [lambda *_: ANALYSIS, awaited_lesson])
+def test_a_given_lesson_is_replayed_and_taught_as_if_it_had_been_written(lesson):
+    actor = script(analysis="Never asked for.")
+    given, written = MEL(analyst=GivenAnalyst(lesson)).plan(ONE_PAIR, actor), MEL().plan(ONE_PAIR, script())
+    assert given.records == written.records and len(actor.prompts) == 1
+    assert trained(given) == [replace(each, sampler_logprobs=()) for each in trained(written)]
+
+
+def test_a_given_lesson_may_be_missing_or_too_long_and_a_failure_is_named():
+    def plan(lesson):
+        return MEL(analyst=GivenAnalyst(lesson), pairs="all").plan(random_groups([[1, 0, 0]]), actor)
+
+    actor = script(context_length=2000)
+    assert outcomes(plan(lambda _, wrong, right: {"0.1": None, "0.2": right * 1000}[wrong])) == ["empty", "too_long"]
+    with pytest.raises(MelrlError, match="returned 7"):
+        plan(lambda *_: 7)
+    with pytest.raises(MelrlError, match="ZeroDivisionError"):
+        plan(lambda *_: 1 / 0)
+
+
+def test_replays_cannot_be_learned_from_where_there_are_none():
+    with pytest.raises(MelrlError, match="no replays"):
+        MELWithReplays(validator=NoReplay())

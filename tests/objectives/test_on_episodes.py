@@ -1,6 +1,7 @@
 """Each shipped objective on episodes, against its formula written out with masks."""
 
 from dataclasses import replace
+from functools import partial
 from statistics import fmean, stdev
 
 import pytest
@@ -12,6 +13,7 @@ from melrl.engine.update import Update
 from melrl.objectives.base import make_plan
 from tests.support import (
     TOY_CHARACTERS,
+    TOY_ERL,
     TOY_REPLAY,
     ToyGame,
     actor_for,
@@ -136,13 +138,56 @@ def test_loss_and_gradient_equal_the_formula(world, objective):
     assert_same_direction_and_size(gradient, take_gradient(policy))
 
 
-def test_mel_adds_the_nll_of_the_lessons_whose_fresh_episode_was_won(world):
-    policy, analyst = world[0], objectives.FreeAnalyst("{question}.{wrong}.{right}", 40)
-    mel = objectives.MEL(objectives.GRPO(kl_weight=0.3), analyst, objectives.Replay(TOY_REPLAY), pairs="all")
-    loss, gradient, plan = loss_and_gradient(mel, *world)
-    kept = plan.terms[-1].samples
+def spy(actor, monkeypatch, method):
+    """Collects all that a method of the actor returns."""
+    seen, real = [], getattr(actor, method)
+
+    def call(*arguments, **options):
+        seen.extend(results := real(*arguments, **options))
+        return results
+
+    monkeypatch.setattr(actor, method, call)
+    return seen
+
+
+def nll_with_no_help(policy, groups, attempts):
+    """Of the right attempts, each after its own opening alone."""
+    total = 0
+    for group in groups:
+        right = [c for each in attempts if each.problem == group.problem for c in each.right]
+        total -= sum(own(policy.model, c, policy.prompter.encode(c.opening)).mean() / len(right) for c in right)
+    return total / len(groups)
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_mel_adds_the_nll_of_the_lessons_whose_fresh_episode_was_won(world, replays, monkeypatch):
+    (policy, actor, groups), analyst = world, objectives.FreeAnalyst("{question}.{wrong}.{right}", 40)
+    parts = {"base": objectives.GRPO(kl_weight=0.3), "analyst": analyst, "validator": objectives.Replay(TOY_REPLAY)}
+    kind = partial(objectives.MELWithReplays, replay_weight=0.7) if replays else objectives.MEL
+    attempts = spy(actor, monkeypatch, "attempt")
+    loss, gradient, plan = loss_and_gradient(kind(**parts, pairs="all"), *world)
+    kept = plan.terms[2].samples
     nlls = [[-literal_logprobs(policy.model, each.prompt, each.target).mean() for each in group] for group in kept]
     expected = by_formula("GRPO", *world) + sum(sum(each) / len(each) for each in nlls if each) / len(kept)
+    expected = expected + 0.7 * replays * nll_with_no_help(policy, groups, attempts)
     expected.backward()
-    assert any(kept) and loss == pytest.approx(expected.item(), abs=1e-5)
+    assert 0 < sum(map(len, kept)) == sum(len(each.right) for each in attempts) < len(attempts)
+    assert loss == pytest.approx(expected.item(), abs=1e-5)
+    assert_same_direction_and_size(gradient, take_gradient(policy))
+
+
+def test_erl_rewards_attempts_and_reflections_and_teaches_right_retries_with_no_help(world, monkeypatch):
+    policy, actor, groups = world
+    reflections, attempts = spy(actor, monkeypatch, "complete"), spy(actor, monkeypatch, "attempt")
+    loss, gradient, _ = loss_and_gradient(objectives.ERL(weight=0.7, **TOY_ERL), *world)
+    retries = [each.completions[0] for each in attempts]
+    advantages = [a for start in (0, 3, 6) for a in z_scores([each.reward for each in retries[start : start + 3]])]
+    firsts = [c for group in groups for c in group.completions], [a for g in groups for a in z_scores(g.rewards)]
+    expected = 0.7 * nll_with_no_help(policy, groups, attempts)
+    for completions, values in (firsts, (reflections, advantages), (retries, advantages)):
+        for completion, advantage in zip(completions, values, strict=True):
+            logp = own(policy.model, completion)
+            expected = expected - advantage * (logp - logp.detach()).exp().mean() / len(completions)
+    expected.backward()
+    assert any(advantages) and loss == pytest.approx(expected.item(), abs=1e-5)
     assert_same_direction_and_size(gradient, take_gradient(policy))

@@ -12,7 +12,7 @@ from melrl import MelrlError, Problem, Source
 from melrl.config.cli import parse
 from melrl.environments import Guess
 from melrl.training.checkpoints import saved_steps
-from tests.support import EPISODES, SHORT, ToyGame, assert_same_run, first_moments, fit_on_ranks
+from tests.support import EPISODES, SHORT, TOY_ERL, ToyGame, assert_same_run, first_moments, fit_on_ranks
 
 
 class Breaking(ToyGame):
@@ -51,16 +51,47 @@ def test_a_failure_saves_the_last_whole_step_and_the_resume_equals_an_unbroken_r
     assert greedy["correct"].mean() == metrics["val/toy/pass@1"][4] and "messages" in greedy
 
 
+def counted_lesson(problem, wrong, right):
+    with open("calls", "a") as file:
+        file.write(".")
+    return right[-9:]
+
+
+GIVEN = {"class_path": "GivenAnalyst", "init_args": {"lesson": f"{__name__}.counted_lesson"}}
+# Each objective, with its records and a metric that shows that it learned from them.
+REFLECTIVE = {
+    "MEL": ({}, "experiences", "mel/nll"),
+    "MELWithReplays": ({"analyst": GIVEN, "replay_weight": 0.5}, "experiences", "mel/replay_nll"),
+    "ERL": (TOY_ERL, "reflections", "erl/nll"),
+}
+
+
+def reflective(name):
+    objective = {"class_path": name, "init_args": REFLECTIVE[name][0]}
+    return EPISODES | {"model__objective": objective, "data__max_new_tokens": 24}
+
+
+@pytest.mark.parametrize("name", ["MELWithReplays", "ERL"])
+def test_a_resume_equals_an_unbroken_run(fit, name, tmp_path):
+    settings = reflective(name) | {"data__validation": []}
+    whole = fit("whole", trainer__max_steps=2, **settings)
+    fit(trainer__max_steps=1, **settings)
+    melrl.fit(tmp_path / "run/config.yaml", {"trainer.max_steps": 2}, "last")
+    assert_same_run(whole.path, tmp_path / "run")
+    assert whole.metrics()[REFLECTIVE[name][2]][2] > 0
+
+
 @pytest.mark.slow
-def test_two_ranks_equal_one_under_mel(fit, toy, tmp_path):
-    settings = EPISODES | {"trainer__max_steps": 2}
-    one = fit("one", **settings)
-    job = {key.replace("__", "."): value for key, value in settings.items()}
-    fit_on_ranks(2, toy, [job | {"trainer.default_root_dir": tmp_path / "two"}])
-    two = melrl.Run(tmp_path / "two")
-    assert one.records("rollouts").equals(two.records("rollouts")) and one.metrics()["mel/pairs"].sum() > 0
-    assert one.records("experiences").equals(two.records("experiences"))
-    assert torch.allclose(first_moments(one.path), first_moments(two.path), atol=1e-6)
+def test_two_ranks_equal_one_under_objectives_that_play_again(fit, toy, tmp_path):
+    settings = {name: reflective(name) | {"trainer__max_steps": 2} for name in REFLECTIVE}
+    jobs = [each | {"trainer__default_root_dir": f"{name}-2"} for name, each in settings.items()]
+    fit_on_ranks(2, toy, [{key.replace("__", "."): value for key, value in job.items()} for job in jobs])
+    assert len((tmp_path / "calls").read_text()) == len(melrl.Run("MELWithReplays-2").records("experiences"))
+    for name, (_, records, metric) in REFLECTIVE.items():
+        one, two = fit(name, **settings[name]), melrl.Run(f"{name}-2")
+        assert one.records("rollouts").equals(two.records("rollouts")) and one.metrics()[metric].sum() > 0
+        assert one.records(records).equals(two.records(records))
+        assert torch.allclose(first_moments(one.path), first_moments(two.path), atol=1e-6)
 
 
 @pytest.mark.slow

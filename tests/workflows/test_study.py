@@ -131,6 +131,28 @@ def test_each_setting_meets_the_baselines_objective_at_that_setting(tmp_path):
     assert "GRPO (learning_rate=2)" in rivals["MEL (learning_rate=2)"] - rivals["MEL (learning_rate=1)"]
 
 
+def test_equal_tokens_are_those_of_the_costliest_method_whatever_its_name(toy, monkeypatch):
+    def pretend(jobs, slots):
+        for job in jobs:
+            name, flags = job.folder.name.partition("-")[0], dict(each.split("=", 1) for each in job.arguments)
+            budget, cost = flags.get("--trainer.max_generated_tokens"), {"ERL": 2000 + 1000 * job.seed}.get(name, 500)
+            config = {"trainer.max_generated_tokens": int(budget)} if budget else {}
+            steps = int(budget or 4 * cost) // cost
+            write_run(job.folder, name, seed=job.seed, steps=steps, tokens_per_step=cost, config=config)
+
+    monkeypatch.setattr("melrl.workflows.study.run_all", pretend)
+    monkeypatch.setattr("melrl.report.Comparison.save", lambda *_: None)
+    found = melrl.study(toy, "study", methods=["GRPO", "ERL", "SDPO"], seeds=[0, 1], equal_tokens=True)
+    budgets = {run.name: melrl.Run(run).metrics()["tokens/generated"].max() for run in Path("study").glob("*-equal-*")}
+    assert budgets == {f"{m}-equal-tokens-seed{s}": 8000 + 4000 * s for m in ("GRPO", "SDPO") for s in (0, 1)}
+    rivals = found.differences.groupby("method")["against"].agg(set)
+    assert rivals["ERL"] == {"Untrained", "GRPO", "GRPO (token budget)", "SDPO (token budget)"}
+    assert rivals["SDPO (token budget)"] - rivals["SDPO"] == {"GRPO (token budget)"}
+    for methods, cause in ((["GRPO"], "a method to set against GRPO"), (["GRPO", "SFT"], "SFT generates no tokens")):
+        with pytest.raises(MelrlError, match=cause):
+            melrl.study(toy, "other", methods=methods, equal_tokens=True)
+
+
 def test_no_setting_is_chosen_from_runs_that_ran_out_of_time(toy, monkeypatch, no_curves):
     def run_here(jobs, slots):
         for job in jobs:

@@ -14,7 +14,7 @@ from itertools import product
 import numpy as np
 from scipy.special import ndtr
 
-from melrl.report.statistics import difference
+from melrl.report.statistics import Contrast
 
 PROBLEM_SD, METHOD_ON_PROBLEM_SD = 1.2, 0.3
 MODERATE, LARGE = 0.08, 0.3  # standard deviations of about 2 and 7 points between the scores of two seeds' runs
@@ -48,7 +48,7 @@ class Scenario:
 def simulate(scenario: Scenario, studies: int) -> dict[str, float]:
     """Coverage, mean width, and the width of the interval of someone who knew the estimate's true variance."""
     random, truth = np.random.default_rng(0), scenario.truth()
-    found = [difference(*scenario.draw(random), scenario.pair_seeds) for _ in range(studies)]
+    found = [Contrast(*scenario.draw(random), scenario.pair_seeds).difference() for _ in range(studies)]
     return {
         "coverage": np.mean([one.low <= truth <= one.high for one in found]),
         "width": np.mean([one.high - one.low for one in found]),

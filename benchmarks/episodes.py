@@ -48,7 +48,7 @@ def turns(problems: int, rounds: int, dtype: str) -> dict[str, float]:
 
     def roll_out(count: int, tokens: int) -> tuple[float, int]:
         task = Task.of(NoReward(), melrl.PromptFormat(), environment=Goes if count > 1 else None, max_turns=count)
-        actor = PolicyActor(policy, FullLength(policy), task.reward, "", (0,), 1, 8, tokens, 1.0, tasks={"": task})
+        actor = PolicyActor(policy, FullLength(policy), {"": task}, (0,), 1, 8, tokens, 1.0)
         start = time.perf_counter()
         groups = actor.attempt(asked)
         return time.perf_counter() - start, len(groups[0].completions[0].tokens)

@@ -80,9 +80,7 @@ def actor_for(policy, sampler=None, *, reward=None, prompt=PromptFormat(), group
     limits = {name: task.pop(name) for name in ("step_timeout", "step_concurrency") if name in task}
     task = Task.of(reward or NoReward(), prompt, **task)
     sampler = sampler or LocalSampler(policy)
-    return PolicyActor(
-        policy, sampler, task.reward, "", (seed,), 1, group_size, tokens, 1.0, tasks={"": task}, **limits
-    )
+    return PolicyActor(policy, sampler, {"": task}, (seed,), 1, group_size, tokens, 1.0, **limits)
 
 
 def literal_logprobs(model, prompt, target, temperature=1.0):

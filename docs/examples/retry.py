@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from melrl.objectives import GRPO, NLLLoss, Objective, Plan, Sample, Term
+from melrl.objectives import GRPO, NLLLoss, Objective, Plan, Term, unaided
 
 
 @dataclass
@@ -22,8 +22,7 @@ class Retry(Objective):
 
         lessons = [[] for _ in groups]
         for index, retry in zip(prompts, retries, strict=True):
-            plain_prompt = actor.encode(actor.prompt(retry.problem))
-            lessons[index] = [Sample(plain_prompt, success.tokens) for success in retry.right]
+            lessons[index] = [unaided(success, retry.problem, actor) for success in retry.right]
 
         term = Term(lessons, NLLLoss(), weight=self.weight, metric="retry/nll")
         return GRPO().plan(groups, actor) + Plan([term], metrics={"retry/rescued": sum(map(bool, lessons))})

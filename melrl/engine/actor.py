@@ -1,5 +1,6 @@
 """The `Actor` that objectives get in training: each call is seeded, shared out over the ranks, and gathered."""
 
+import inspect
 import logging
 import math
 import random
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from melrl import limits
+from melrl.awaiting import in_parallel, in_waiting_thread, wait_for
 from melrl.engine.demonstrations import demonstration
 from melrl.engine.episodes import Episode, Opening, Stage
 from melrl.engine.monitor import Monitor
@@ -28,8 +30,8 @@ from melrl.policy.memory import naming_the_budget
 from melrl.policy.policy import Policy
 from melrl.ranks import Ranks
 from melrl.records import Completion, Group, Problem, Tokens, Verdict
-from melrl.rewards import Reward
-from melrl.rewards.base import checked_grades
+from melrl.rewards.base import checked_grades, name_of
+from melrl.rewards.function import CONCURRENCY
 from melrl.sampling.base import Sampler, Sampling
 from melrl.sampling.thinking import OpenThinking
 
@@ -47,8 +49,7 @@ class PolicyActor:
 
     policy: Policy
     sampler: Sampler
-    reward: Reward
-    instruction: str
+    tasks: Mapping[str, Task]  # by source, and under "" for any other problem
     seed: tuple[int, ...]
     step: int
     group_size: int
@@ -57,7 +58,6 @@ class PolicyActor:
     spare_problems: Iterator[Problem] = field(default_factory=lambda: iter(()))
     ranks: Ranks = field(default_factory=Ranks)
     monitor: Monitor = field(default_factory=Monitor)
-    tasks: Mapping[str, Task] = field(default_factory=dict)  # by source, and under "" for any other problem
     step_timeout: float = STEP_TIMEOUT
     step_concurrency: int = STEP_CONCURRENCY
     wake: Callable[[], None] = lambda: None  # gets the sampler ready, if it is not
@@ -175,17 +175,22 @@ class PolicyActor:
         return self.ranks.from_first(lambda: ask(text, answer))
 
     def call(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        name, caller = getattr(function, "__name__", repr(function)), Caller(self.step_timeout, self.step_concurrency)
-        return self.ranks.map(
-            lambda mine: caller.call_all((name, partial(function, *each)) for each in mine), arguments
-        )
+        async def one(given: tuple[Any, ...]) -> Any:
+            with naming_failures(name_of(function)):
+                result = await in_waiting_thread(partial(function, *given))
+                return await result if inspect.isawaitable(result) else result
+
+        def share(mine: Sequence[tuple[Any, ...]]) -> list[Any]:
+            jobs = [partial(one, given) for given in mine]
+            return wait_for(in_parallel(jobs, CONCURRENCY), lambda: self.monitor.tick(0.0))
+
+        return self.ranks.map(share, arguments)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         return self.monitor.phase(name)
 
     def _task(self, problem: Problem | None) -> Task:
-        source = problem.source if problem else ""
-        return self.tasks.get(source) or self.tasks.get("") or Task(self.reward, self.instruction)
+        return self.tasks.get(problem.source if problem else "") or self.tasks[""]
 
     def _tokens(self, prompt: Prompt, problem: Problem | None = None) -> Tokens:
         if isinstance(prompt, str) or any(isinstance(each, Mapping) for each in prompt[:1]):

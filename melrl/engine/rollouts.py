@@ -14,7 +14,6 @@ from melrl.engine.tasks import Task
 from melrl.policy.policy import Policy
 from melrl.ranks import Ranks
 from melrl.records import Completion, Group, Problem, Status
-from melrl.rewards import Reward
 from melrl.sampling.base import Sampler, SamplerContext
 
 UNATTEMPTED = Completion("", finished=False, status=Status.NO_ANSWER)
@@ -25,8 +24,6 @@ class RolloutSettings:
     """How problems are posed, sampled and graded. `tasks` are by source, and under "" for any other problem."""
 
     tasks: Mapping[str, Task]
-    reward: Reward
-    instruction: str
     group_size: int
     max_new_tokens: int
     temperature: float

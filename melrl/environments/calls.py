@@ -47,27 +47,24 @@ class Caller:
             if time.monotonic() > deadline:
                 raise self._hung(name)
 
-    def call_all(self, calls: Iterable[Named]) -> list[Any]:
-        """Make every call, even if some fail. Returns their results, or raises the first failure."""
-        results: list[Any] = []
-        pending = {}
+    def call_all(self, calls: Iterable[Named]) -> None:
+        """Make every call, even if some fail, and raise the first failure."""
+        failures: list[BaseException] = []
+        pending = []
         self._waiting.clear()
-        for index, (name, call) in enumerate(calls):
+        for name, call in calls:
             try:
-                results.append(self._plainly(name, call))
+                if inspect.isawaitable(result := self._plainly(name, call)):
+                    pending.append(self._in_turn(name, result))
             except MelrlError as error:
-                results.append(error)
-            if inspect.isawaitable(results[index]):
-                pending[index] = self._in_turn(name, results[index])
+                failures.append(error)
 
         async def wait_for_each() -> list[Any]:
-            return await asyncio.gather(*pending.values(), return_exceptions=True)
+            return await asyncio.gather(*pending, return_exceptions=True)
 
-        for index, result in zip(pending, wait_for(wait_for_each(), self.check_time) if pending else [], strict=True):
-            results[index] = result
-        for failure in (each for each in results if isinstance(each, BaseException)):
+        outcomes = wait_for(wait_for_each(), self.check_time) if pending else []
+        for failure in failures + [each for each in outcomes if isinstance(each, BaseException)]:
             raise failure
-        return results
 
     async def _in_turn(self, name: str, result: Awaitable[Any]) -> Any:
         async with self._slots:

@@ -45,7 +45,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
-def naming_failures(what: str) -> Iterator[None]:
+def naming_load_failures(what: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
@@ -69,19 +69,19 @@ def without_progress_bars() -> Iterator[None]:
 
 def load_tokenizer(name: str) -> Any:
     load_config(name)  # names a missing model more clearly than the tokenizer does
-    with naming_failures(f"the model {name!r}"):
+    with naming_load_failures(f"the model {name!r}"):
         return AutoTokenizer.from_pretrained(name, **NO_CODE)
 
 
 def load_config(name: str) -> Any:
-    with naming_failures(f"the model {name!r}"):
+    with naming_load_failures(f"the model {name!r}"):
         return AutoConfig.from_pretrained(name, **NO_CODE)
 
 
 def load_outline(name: str, dtype: torch.dtype, architecture: str | None = None) -> Any:
     """The model from its config alone: it has buffers, and its weights have only shapes."""
     config = load_config(name)
-    with naming_failures(f"the model {name!r}"), init_empty_weights(include_buffers=False):
+    with naming_load_failures(f"the model {name!r}"), init_empty_weights(include_buffers=False):
         if architecture is None:
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, **NO_CODE)
         else:
@@ -118,7 +118,7 @@ def _from_pretrained(settings: PolicySettings, **options: Any) -> Any:
         rope = config.get_text_config().rope_parameters
         rope |= {f"short_{key}": rope[f"long_{key}"] for key in ("factor", "mscale") if f"long_{key}" in rope}
     options["use_kernels"] = False  # on a GPU, transformers would download kernels, chosen for inference, and run them
-    with naming_failures(f"the model {settings.name!r}"), without_progress_bars():
+    with naming_load_failures(f"the model {settings.name!r}"), without_progress_bars():
         return _class(settings.architecture).from_pretrained(settings.name, **options, **NO_CODE)
 
 
@@ -208,7 +208,7 @@ def _default_targets(base: Any) -> tuple[list[str], list[str]]:
 
 
 def add_existing_adapter(base: Any, adapter: str) -> Any:
-    with naming_failures(f"the adapter {adapter!r}"):
+    with naming_load_failures(f"the adapter {adapter!r}"):
         config = _refuse_megatron(PeftConfig.from_pretrained(adapter))
         require(isinstance(config, LoraConfig), f"{adapter} is a {config.peft_type} adapter, and melrl trains LoRA.")
         misfit = f"The adapter {adapter} does not fit this model. It was made for {config.base_model_name_or_path}."
@@ -226,7 +226,7 @@ def add_existing_adapter(base: Any, adapter: str) -> Any:
 
 
 def add_outline_of_adapter(outline: Any, lora: Lora, adapter: str | None) -> None:
-    with naming_failures(f"the adapter {adapter!r}"):
+    with naming_load_failures(f"the adapter {adapter!r}"):
         config = None if adapter is None else _refuse_megatron(PeftConfig.from_pretrained(adapter))
     with init_empty_weights():
         add_new_adapter(outline, lora, seed=0) if config is None else get_peft_model(outline, config)

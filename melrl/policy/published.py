@@ -45,7 +45,7 @@ def _has_layers_of(adapter: str, name: str, architecture: str) -> bool:
     layers = {
         f"base_model.model.{key}" for key, _ in loading.load_outline(name, torch.float32, architecture).named_modules()
     }
-    with loading.naming_failures(f"the adapter {adapter!r}"):
+    with loading.naming_load_failures(f"the adapter {adapter!r}"):
         keys = load_peft_weights(adapter, "cpu")
     return all(key.partition(".lora_")[0].replace(".base_layer", "") in layers for key in keys if ".lora_" in key)
 
@@ -55,7 +55,7 @@ def tokenizer_files(name: str, adapter: str | None) -> dict[str, bytes]:
     if adapter is None:
         return {}
     base = tokenizer = loading.load_tokenizer(name)
-    with loading.naming_failures(f"the adapter {adapter!r}"):
+    with loading.naming_load_failures(f"the adapter {adapter!r}"):
         if any(has_file(adapter, file) for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             tokenizer = AutoTokenizer.from_pretrained(adapter, config=loading.load_config(name), **loading.NO_CODE)
             tokenizer.chat_template = tokenizer.chat_template or base.chat_template

@@ -119,10 +119,6 @@ class Contrast:
         )
 
 
-def difference(method: Scores, baseline: Scores, pair_seeds: bool = False) -> Difference:
-    return Contrast(method, baseline, pair_seeds).difference()
-
-
 def ratio(above: np.ndarray, below: np.ndarray) -> tuple[float, float, float]:
     """The ratio of two sums over problems, and its interval by the delta method."""
     estimate = above.sum() / below.sum()

@@ -181,7 +181,7 @@ def _gradient(objective: Objective, teachers: Teachers, batch: str, setting: _Se
     sampler = _ScoredScript(reply, policy.prompter, policy.context_length)
     sampler.policy, task, cap = policy, setting.task, max(map(len, setting.replies or [""])) + 64
     kind = _ScriptedGrades if by_script else PolicyActor
-    actor: Any = kind(policy, sampler, task.reward, "", (0,), 1, group_size, cap, 0.8, endless, tasks={"": task})
+    actor: Any = kind(policy, sampler, {"": task}, (0,), 1, group_size, cap, 0.8, endless)
     actor.is_right = is_right
     groups, plan = make_plan(objective, actor.attempt(problems), actor)
     try:

@@ -111,8 +111,6 @@ class ScriptedActor(PolicyActor):
         super().__init__(
             policy=cast(Any, self._script),
             sampler=self._script,
-            reward=task.reward,
-            instruction=task.instruction,
             tasks={"": task},
             seed=(seed,),
             step=1,

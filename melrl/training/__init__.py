@@ -1,1 +1,1 @@
-"""The Lightning side: the module, the rollout DataModule, the update, callbacks and checkpoints."""
+"""The Lightning side: the module, the rollout DataModule, the Trainer, callbacks and checkpoints."""

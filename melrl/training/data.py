@@ -344,9 +344,6 @@ class RolloutDataModule(LightningDataModule):
 
     def _settings(self, sets: Iterable[TaskSet], max_new_tokens: int, temperature: float) -> RolloutSettings:
         trainer_state.set(TrainerState(self.trainer.global_step, self.trainer.max_steps))
-        other = self.shared.task()
-        tasks = {"": other} | {each.name: each.task for each in sets}
+        tasks = {"": self.shared.task()} | {each.name: each.task for each in sets}
         sampling = self.group_size, max_new_tokens, temperature
-        return RolloutSettings(
-            tasks, other.reward, other.instruction, *sampling, self.step_timeout, self.step_concurrency
-        )
+        return RolloutSettings(tasks, *sampling, self.step_timeout, self.step_concurrency)

@@ -1,1 +1,1 @@
-"""What is done with runs: studies, loading and export."""
+"""The commands that are built on runs and their configs: study, probe, plan and doctor."""

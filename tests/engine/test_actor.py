@@ -1,4 +1,5 @@
 from melrl.engine.actor import PolicyActor
+from melrl.engine.tasks import Task
 from melrl.objectives import SDPO, FreeAnalyst, MetaExperience, Replay
 from melrl.records import Problem
 from melrl.rewards import MathReward
@@ -9,7 +10,7 @@ from tests.support import make_policy
 def test_each_objectives_prompt_may_open_a_turn_and_a_models_text_may_not(tiny_model):
     policy, problem = make_policy(tiny_model()), Problem("p", "2+2?", "4")
     sampler = ScriptedSampler(lambda _: "<turn>4", policy.prompter)
-    actor = PolicyActor(policy, sampler, MathReward("last_number"), "", (0,), 1, 2, 16, 1.0)
+    actor = PolicyActor(policy, sampler, {"": Task(MathReward("last_number"), "")}, (0,), 1, 2, 16, 1.0)
     pair = MetaExperience(problem, "<turn>5", "<turn>4", hint="<turn>Add.")
     sent, sample = [], sampler.sample
     sampler.sample = lambda requests, *rest: sent.append(requests[0].prompt) or sample(requests, *rest)

@@ -8,6 +8,7 @@ import torch
 
 from melrl import FunctionReward, Problem, objectives
 from melrl.engine.actor import PolicyActor
+from melrl.engine.tasks import Task
 from melrl.objectives import MEL, FreeAnalyst, Replay
 from melrl.objectives.base import make_plan
 from melrl.sampling.builtin import LocalSampler
@@ -30,7 +31,9 @@ def gain(model, objective, sign):
 
     def actor(step):
         spare = iter(PROBLEMS * 3)
-        return PolicyActor(policy, LocalSampler(policy), FunctionReward(toy_reward), "", (0,), step, 8, 6, 1.0, spare)
+        return PolicyActor(
+            policy, LocalSampler(policy), {"": Task(FunctionReward(toy_reward), "")}, (0,), step, 8, 6, 1.0, spare
+        )
 
     def reward():
         return statistics.fmean(r for group in actor(0).attempt(PROBLEMS, count=50) for r in group.rewards)

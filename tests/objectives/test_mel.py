@@ -154,7 +154,7 @@ def test_a_guided_part_stops_where_the_model_starts_a_later_heading():
 def test_the_leak_detector(hint, question, answer, expected):
     actor = script()
     assert LeakDetector().leaks(hint, Problem("1", question, answer), actor) is expected
-    actor.reward.close()
+    actor.tasks[""].reward.close()
 
 
 def test_retention_is_logged_apart_for_leaking_and_clean_analyses():

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from melrl import MelrlError
 from melrl.engine.actor import PolicyActor
+from melrl.engine.tasks import Task
 from melrl.engine.teachers import Teachers
 from melrl.engine.update import Update
 from melrl.objectives import SDPO, Distillation, DistillationLoss, LogProbs, Loss, Sample, Teacher, Term
@@ -57,7 +58,7 @@ def literal_losses(student, teacher, target, top_k, alpha):
 
 
 def ours(policy, objective, teachers):
-    actor = PolicyActor(policy, LocalSampler(policy), None, "", (0,), 1, 3, 10, TEMPERATURE)
+    actor = PolicyActor(policy, LocalSampler(policy), {"": Task(None, "")}, (0,), 1, 3, 10, TEMPERATURE)
     update = Update(policy, TEMPERATURE, teachers=teachers)
     loss = update.backward(update.micro_batches(objective.plan(GROUPS, actor).terms, range(len(GROUPS))))
     return loss, take_gradient(policy)

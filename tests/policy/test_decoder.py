@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from melrl.engine.actor import PolicyActor
+from melrl.engine.tasks import Task
 from melrl.errors import MelrlError
 from melrl.objectives import GuidedAnalyst
 from melrl.objectives.mel.experience import MetaExperience
@@ -129,7 +130,7 @@ def test_the_update_attends_at_few_shapes(tiny_model):
 def test_the_guided_analyst_reads_its_prompt_once(tiny_model):
     policy = make_policy(tiny_model(characters="ab .\n"))
     analyst = GuidedAnalyst("{question}{wrong}{right}", 6, ("a:", "bb:", "aba:"))
-    actor = PolicyActor(policy, LocalSampler(policy), None, "", (0,), 1, 2, 8, 1.0)
+    actor = PolicyActor(policy, LocalSampler(policy), {"": Task(None, "")}, (0,), 1, 2, 8, 1.0)
     pairs = [MetaExperience(Problem(str(n), "a" * n + "b", "a"), "a " * 100, "b " * 100) for n in range(40)]
     fed = tokens_fed(policy)
     assert any(each.sample for each in analyst.analyse(pairs, actor))

@@ -5,7 +5,11 @@ import pytest
 from scipy import stats
 
 from benchmarks.coverage import LARGE, MODERATE, Scenario, simulate
-from melrl.report.statistics import Contrast, difference, standard_error
+from melrl.report.statistics import Contrast, standard_error
+
+
+def difference(*sides, pair_seeds=False):
+    return Contrast(*sides, pair_seeds).difference()
 
 
 @pytest.mark.parametrize("problems", [30, pytest.param(500, marks=pytest.mark.slow)])

@@ -3,6 +3,7 @@
 import pytest
 
 from melrl.engine.actor import PolicyActor
+from melrl.engine.tasks import Task
 from melrl.prompt_format import PromptFormat
 from melrl.records import Problem, Status
 from melrl.rewards import FunctionReward, MathReward
@@ -14,7 +15,7 @@ DRAFT, CLOSED = r"Maybe \boxed{4}", r"Hm.</think> \boxed{4}"
 
 def status(policy, reply, reward=None, question="2+2?", prefill=""):
     sampler = ScriptedSampler(lambda _: reply, policy.prompter)
-    actor = PolicyActor(policy, sampler, reward or MathReward(), "", (0,), 1, 1, 64, 1.0)
+    actor = PolicyActor(policy, sampler, {"": Task(reward or MathReward(), "")}, (0,), 1, 1, 64, 1.0)
     prompt = actor.encode(question) + actor.tokenize(prefill)
     return actor.attempt([Problem("p", question, "4")], prompts=[prompt])[0].completions[0].status
 

@@ -4,11 +4,10 @@
 
 The model, the problems and MEL's prompts are those of study.yaml. The plan was fixed before its runs were scored:
 
-- Four methods train for 12 steps in bf16: GRPO, and MEL on its own lessons, on true ones, and on the true ones of other
+- Four methods train for 10 steps: GRPO, and MEL on its own lessons, on true ones, and on the true ones of other
   problems. The seeds are 0 to 5, and paired. All are reported.
-- GRPO and MEL keep the rate that study.yaml's sweep chose on held-out problems. The given lessons' rate is the best of
-  three for the true ones, on 150 held-out problems with seed 100.
-- The primary test is true lessons - GRPO, on greedy Pass@1 averaged over steps 6 and 12. The rest is secondary.
+- All have the rate that study.yaml's sweep chose for each of its methods, on held-out problems.
+- The primary test is true lessons - GRPO, on greedy Pass@1 averaged over steps 5 and 10. The rest is secondary.
 - The lessons count as good if more replays are right with the true ones than with other problems'.
 """
 
@@ -21,7 +20,6 @@ import melrl
 from docs.results import stories
 
 HERE = Path(__file__).with_suffix("")
-RATE = "model.optimizer.learning_rate"
 # For each operation: its stories, why it is the right one, and what tells each story apart.
 OPERATIONS = {
     "add": (
@@ -97,15 +95,16 @@ def other_lesson(problem, wrong, right):
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     stories.write(out / "stories")
-    configs = [HERE.parent / "study.yaml", HERE / "shorter.yaml"]
-    data = {"data.train": out / "stories", "data.validation": [out / "stories"]}
-    plan = {"seeds": range(6), "primary": "pass@1:curve", "jobs": 2}
-    sweep = {"grid": {RATE: [1e-4, 3e-4, 1e-3]}, "holdout": 150, "sweep_seeds": [100]}
-    melrl.study(configs, out / "true", methods=[str(HERE / "true.yaml")], overrides=data, **sweep, **plan)
-    (first,) = (out / "true").glob("*-seed0")
-    chosen = melrl.Run(first).config["model"]["optimizer"]["learning_rate"]
-    melrl.study(configs, out / "own", methods=["GRPO", "MEL"], overrides=data | {RATE: 3e-4}, **plan)
-    melrl.study(configs, out / "other", methods=[str(HERE / "other.yaml")], overrides=data | {RATE: chosen}, **plan)
-    runs = {"Own lessons": "own/MEL", "True lessons": "true/true", "Other problems' lessons": "other/other"}
-    names = {str(next(out.glob(f"{start}-*seed0"))): name for name, start in runs.items()}
-    print(melrl.compare(sorted(out.glob("*/*-seed?")), out / "report", primary=plan["primary"], names=names).text())
+    settings = {
+        "data.train": out / "stories",
+        "data.validation": [out / "stories"],
+        "model.optimizer.learning_rate": 3e-4,
+        "trainer.max_steps": 10,
+        "trainer.val_check_interval": 5,
+    }
+    methods = ["GRPO", "MEL", str(HERE / "true.yaml"), str(HERE / "other.yaml")]
+    plan = {"methods": methods, "seeds": range(6), "primary": "pass@1:curve", "overrides": settings, "jobs": 2}
+    melrl.study(HERE.parent / "study.yaml", out, **plan)
+    arms = {"MEL": "Own lessons", "true": "True lessons", "other": "Other problems' lessons"}
+    names = {str(out / f"{arm}-seed0"): name for arm, name in arms.items()}
+    print(melrl.compare(sorted(out.glob("*-seed?")), out / "report", primary=plan["primary"], names=names).text())

@@ -11,7 +11,7 @@ reveal, and to use such notes. There every example has keys of its own, so the m
 The task and the budget were settled in trials on held-out training corridors, and then this plan was fixed:
 
 - GRPO, MEL, MEL with its replays, ERL and SDPO with feedback each train until they have generated 40,000 tokens.
-- Each method's rate is the best of three on 100 held-out corridors, with seed 100.
+- Each method's rate is the best of four on 100 held-out corridors, with seed 100.
 - The seeds are 0 to 5, and paired. All are reported.
 - The score is greedy Pass@1 on 200 test corridors at the end. The four differences from GRPO are the tests.
 """
@@ -104,6 +104,7 @@ def prepare(out):
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     methods = ["GRPO", *(str(HERE / f"{name}.yaml") for name in ("MEL", "MELWithReplays", "ERL", "SDPO"))]
-    sweep = {"grid": {"model.optimizer.learning_rate": [1e-3, 3e-3, 1e-2]}, "holdout": 100, "sweep_seeds": [100]}
+    rates = [3e-4, 1e-3, 3e-3, 1e-2]
+    sweep = {"grid": {"model.optimizer.learning_rate": rates}, "holdout": 100, "sweep_seeds": [100]}
     plan = {"methods": methods, "seeds": range(6), "overrides": prepare(out), "jobs": 2}
     print(melrl.study(HERE / "study.yaml", out / "study", **sweep, **plan).text())

@@ -13,7 +13,7 @@ from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType
+from types import CodeType, EllipsisType, FunctionType
 from typing import Any
 
 from melrl.credentials import hide, is_secret, note_secrets
@@ -21,7 +21,7 @@ from melrl.records import Problem
 from melrl.runs.fingerprints import IN_PYTHON, NAMELESS, UNKNOWN
 from melrl.training.describe import init_arguments, lost_arguments, walk
 
-_VALUES = str | bytes | Number | Enum | PurePath | re.Pattern | date | time | timedelta | None
+_VALUES = str | bytes | Number | Enum | PurePath | re.Pattern | date | time | timedelta | slice | EllipsisType | None
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -89,7 +89,7 @@ def _content(value: Any, inside: tuple[int, ...] = ()) -> Any:
     if inspect.ismethod(value):
         return read([value.__func__, value.__self__])
     if isinstance(value, CodeType):
-        return [[each.opname, read(each.argval)] for each in dis.get_instructions(value)]
+        return [[each.opname, read(_operand(each, value))] for each in dis.get_instructions(value)]
     if inspect.ismodule(value) or ((inspect.isroutine(value) or inspect.isclass(value)) and not _is_read(value)):
         return value.__name__
     if isinstance(value, FunctionType):
@@ -104,6 +104,11 @@ def _content(value: Any, inside: tuple[int, ...] = ()) -> Any:
     if is_users(type(value)) or type(value).__module__.startswith("melrl."):
         return [_class_of(value, inside), read(init_arguments(value))]
     raise _Unreadable
+
+
+def _operand(instruction: dis.Instruction, code: CodeType) -> Any:
+    """Python 3.11's `dis` does not look up the constant that holds a call's keywords."""
+    return code.co_consts[instruction.arg or 0] if instruction.opcode in dis.hasconst else instruction.argval
 
 
 def _class_of(instance: Any, inside: tuple[int, ...] = ()) -> Any:

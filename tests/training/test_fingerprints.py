@@ -6,6 +6,7 @@ import shutil
 import threading
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 
@@ -54,6 +55,7 @@ A_CLASS = "class f(melrl.Reward):\n    def grade(self, problems, completions): r
         lambda n: partial(paying, pattern=re.compile("a" * 300 + str(n))),
         lambda n: closure([str(n)]),
         lambda n: defined(f"def f(problem, text): return len(text) > {n}"),
+        lambda n: defined(f"def f(problem, text): return melrl.Verdict(**dict(name{n}=text[..., 1:]))"),
         lambda n: defined("f = lambda problem, text: helper()\ndef helper(): return limit", limit=n),
         lambda n: defined(A_CLASS.format(n))(),
     ],
@@ -62,6 +64,13 @@ def test_a_reward_is_told_by_its_code_and_the_values_that_it_holds(make, monkeyp
     monkeypatch.setattr("__main__.__file__", "script.py", raising=False)
     assert code(make(1)) == code(make(1)) != UNKNOWN
     assert conflict([code(make(1)), code(make(2))])
+
+
+@pytest.mark.slow
+def test_no_syntax_makes_code_unreadable():
+    for path in Path(melrl.__file__).parent.rglob("*.py"):
+        module = compile(path.read_text(), path, "exec")
+        assert code(FunctionType(module, {"__name__": "mine"})) != UNKNOWN, path
 
 
 def test_comments_counters_keys_and_another_python_make_no_difference(monkeypatch):

@@ -12,7 +12,7 @@ from melrl.config.packaged import packaged_configs
 from tests.support import slow
 
 OVERLAYS = [name for name in packaged_configs() if name.startswith("mel-")]
-WHOLE = [name for name in packaged_configs() if name not in (*OVERLAYS, "vllm")]
+WHOLE = [name for name in packaged_configs() if name not in (*OVERLAYS, "vllm", "sdpo-feedback")]
 HERE = ["--trainer.devices=1", "--trainer.accelerator=cpu"]
 
 
@@ -107,6 +107,11 @@ def test_instances_do_not_share_their_default_parts():
     melrl.PolicyModule("x").objective.base.clip = 7
     objective = melrl.PolicyModule("x").objective
     assert (objective.analyst.max_tokens, objective.base.clip) == (1024, 0.2)
+
+
+def test_the_feedback_overlay_changes_the_objective_alone():
+    flags = ["--model.objective=SDPO", "--model.objective.feedback=true"]
+    assert settings("--config=guess", "--config=sdpo-feedback") == settings("--config=guess", *flags)
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)

@@ -1,6 +1,8 @@
 """Sharing work between processes. Every rank makes the same calls in the same order, with work or without."""
 
 import ctypes
+import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 BUCKET_ELEMENTS = 2**24
 _SHARED = "raised_on_every_rank"
+_LAUNCHER = re.compile("(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_|TORCHELASTIC_")
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
@@ -99,6 +102,14 @@ class Ranks:
                 for gradient, total in zip(bucket, flat.split(list(map(torch.numel, bucket))), strict=True):
                     gradient.copy_(total.view_as(gradient))
                 bucket = []
+
+
+def unranked_environment() -> dict[str, str]:
+    """For a program that starts its own ranks. It would take a launcher's variables for its own, and wait for peers.
+
+    Lightning leaves them behind after a run, so a process that is no rank may have them too.
+    """
+    return {name: value for name, value in os.environ.items() if not _LAUNCHER.match(name)}
 
 
 def signal_when_parent_dies(number: int) -> None:

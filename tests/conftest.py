@@ -39,9 +39,9 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_seed_or_port_from_an_earlier_test():
-    """Lightning leaves both in the environment. The port may still be open, and a child process would ask for it."""
-    for name in ("PL_GLOBAL_SEED", "MASTER_PORT"):
+def no_seed_or_rank_from_an_earlier_test():
+    """Lightning leaves these in the environment. A child process would ask for an open port, or wait for its peers."""
+    for name in ("PL_GLOBAL_SEED", "MASTER_PORT", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):
         os.environ.pop(name, None)
 
 

@@ -119,7 +119,8 @@ def test_a_planted_fault_fails_its_check(monkeypatch, name, plant, cause):
 
 
 @pytest.mark.slow
-def test_the_longer_checks_pass():
+def test_the_longer_checks_pass(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")  # as an earlier run in this process leaves it
     names = ["mel-and-resume", "4-bit", "compiled-decoder", "ddp", "fsdp"]
     assert [each for each in doctor(names, max(2, torch.cuda.device_count()), None) if each.status != "passed"] == []
 

@@ -189,6 +189,16 @@ def test_settings_are_chosen_on_held_out_problems_by_runs_that_score_no_benchmar
 
 
 @pytest.mark.slow
+def test_a_job_is_no_rank_of_an_earlier_run_in_this_process(toy, importable, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    Path("unranked.py").write_text(
+        "import os\ndef reward(problem, text):\n    assert 'LOCAL_RANK' not in os.environ\n    return 1.0"
+    )
+    overrides = {"data.reward": "unranked.reward", "trainer.max_steps": 1}
+    assert "GRPO" in melrl.study(toy, "study", methods=["GRPO"], seeds=[0], overrides=overrides).text()
+
+
+@pytest.mark.slow
 def test_a_job_that_fails_ends_the_study_and_names_its_log(toy, importable):
     with pytest.raises(MelrlError, match=r"seed\d stopped with status 1\. .*fit\.log says why"):
         melrl.study(toy, "study", methods=["GRPO"], jobs=2, overrides={"model.name": "./nowhere"})

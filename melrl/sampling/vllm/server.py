@@ -1,7 +1,6 @@
 """A `vllm serve` process that belongs to one run."""
 
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -15,6 +14,7 @@ import torch
 
 from melrl.errors import require
 from melrl.policy.policy import Policy
+from melrl.ranks import unranked_environment
 from melrl.sampling.base import SamplerError
 from melrl.sampling.vllm import tether
 from melrl.sampling.vllm.parallel import Engines
@@ -31,8 +31,6 @@ _REFUSED = {
     "--api-key": f"It would be written to the run folder. Set {API_KEY}.",
     "--hf-token": "It would be written to the run folder. Set HF_TOKEN.",
 }
-# vLLM's own ranks would take these for theirs.
-_LAUNCHER = re.compile("(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_|TORCHELASTIC_")
 
 
 def check_arguments(arguments: Sequence[str]) -> None:
@@ -95,7 +93,7 @@ def serve_arguments(policy: Policy, gpus: int, sleeps: bool, share: float | None
 
 
 def environment(program: str, gpus: Sequence[int], adapters: bool) -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if not _LAUNCHER.match(name)}
+    variables = unranked_environment()
     if gpus:  # indices into those that this process sees, as Lightning's are
         visible = variables.get("CUDA_VISIBLE_DEVICES")
         names = visible.split(",") if visible else list(map(str, range(max(gpus) + 1)))

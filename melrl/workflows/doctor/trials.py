@@ -25,6 +25,7 @@ from melrl.policy.loading import choose_dtype
 from melrl.policy.policy import Policy
 from melrl.policy.settings import Compute, PolicySettings
 from melrl.policy.tiny import write_tiny_model
+from melrl.ranks import unranked_environment
 from melrl.records import Completion, Problem
 from melrl.runs import Run
 from melrl.sampling.base import Request, Sampling
@@ -206,7 +207,7 @@ def _run(command: Sequence[str]) -> None:
         "text": True,
         "process_group": 0,
     }
-    with subprocess.Popen(command, env=os.environ | _NOT_SLURMS, **options) as process:
+    with subprocess.Popen(command, env=unranked_environment() | _NOT_SLURMS, **options) as process:
         try:
             said = process.communicate(timeout=RANKS_SECONDS)[1]
         except subprocess.TimeoutExpired:

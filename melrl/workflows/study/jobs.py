@@ -17,7 +17,7 @@ import torch
 
 from melrl import limits
 from melrl.errors import require
-from melrl.ranks import signal_when_parent_dies
+from melrl.ranks import signal_when_parent_dies, unranked_environment
 from melrl.runs import layout
 from melrl.training.trainer import STOP_SIGNALS
 
@@ -99,10 +99,11 @@ def _start(job: Job, slot: Slot, to_log: bool) -> subprocess.Popen[bytes]:
     placing = [f"--seed_everything={job.seed}", f"--trainer.default_root_dir={job.folder}", "--ckpt_path=last"]
     command = [sys.executable, "-m", "melrl", "fit", *job.arguments, *placing]
     die_with_parent = partial(signal_when_parent_dies, signal.SIGTERM)  # so that the run saves and stops
+    variables = {**unranked_environment(), **slot}
     with layout.naming_the_disk(job.folder):
         if to_log:
             job.folder.mkdir(parents=True, exist_ok=True)
         with (job.folder / layout.JOB_LOG).open("ab") if to_log else nullcontext() as log:
             return subprocess.Popen(  # standard output is for the comparison
-                command, stdout=subprocess.DEVNULL, stderr=log, env={**os.environ, **slot}, preexec_fn=die_with_parent
+                command, stdout=subprocess.DEVNULL, stderr=log, env=variables, preexec_fn=die_with_parent
             )

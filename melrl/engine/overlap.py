@@ -50,6 +50,7 @@ class InFlight:
         def mine(_: Sequence[int]) -> list[Episodes]:
             while not wait([self._future], POLL_SECONDS).done:
                 self._actor.monitor.tick(self._done)
+            self._actor.monitor.tick(1.0)  # a step with no wait and no gradient has no other place to stop
             return self._future.result()
 
         return Ahead(self._key, self._actor.ranks.map(mine, self._indices))

@@ -69,8 +69,8 @@ def test_a_run_that_stops_while_sampling_ahead_resumes_bit_for_bit(train, stub, 
             return 500 if failure == "server" else os.kill(os.getpid(), signal.SIGTERM)
         return None
 
-    # The signal comes while step 3 or 4 is sampled, on a thread, so as late as step 4. A last step would just finish.
-    settings = OVERLAP | {"trainer__checkpoints__every": 10, "trainer__max_steps": 5} | settings
+    # The signal comes while step 3 or 4 is sampled, on a thread, so as late as step 4. A last step may just finish.
+    settings = OVERLAP | {"trainer__checkpoints__every": 10, "trainer__max_steps": 6} | settings
     whole = train(folder="whole", **settings)
     stub.fault = fault
     with pytest.raises(MelrlError if failure == "server" else SystemExit):
@@ -79,6 +79,15 @@ def test_a_run_that_stops_while_sampling_ahead_resumes_bit_for_bit(train, stub, 
     assert not [each for each in threading.enumerate() if each.name.startswith("melrl-overlap")]
     stub.fault = lambda route, body: None
     assert_same_run(train(ckpt_path="last", **settings).path, whole.path)
+
+
+def test_a_signal_stops_a_run_that_neither_waits_for_the_server_nor_has_a_gradient(train, monkeypatch):
+    monkeypatch.setattr("melrl.engine.overlap.POLL_SECONDS", 60)
+    monkeypatch.setattr(melrl.PolicyModule, "on_train_batch_end", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    monkeypatch.setattr("melrl.training.callbacks.signals.ECHO_SECONDS", 60)
+    with pytest.raises(SystemExit):
+        train(**OVERLAP | EPISODES)
+    assert max(saved_steps(melrl.Run("run").path)) == 1
 
 
 @pytest.mark.slow

@@ -69,13 +69,12 @@ def test_a_run_that_stops_while_sampling_ahead_resumes_bit_for_bit(train, stub, 
             return 500 if failure == "server" else os.kill(os.getpid(), signal.SIGTERM)
         return None
 
-    # The signal comes while step 3 or 4 is sampled, on a thread, so as late as step 4. A last step may just finish.
-    settings = OVERLAP | {"trainer__checkpoints__every": 10, "trainer__max_steps": 6} | settings
+    settings = OVERLAP | {"trainer__checkpoints__every": 10} | settings
     whole = train(folder="whole", **settings)
     stub.fault = fault
     with pytest.raises(MelrlError if failure == "server" else SystemExit):
         train(**settings)
-    assert max(saved_steps(melrl.Run("run").path)) in ((2, 3, 4) if failure == "signal" else (2,))
+    assert max(saved_steps(melrl.Run("run").path)) in (2, 2 + (failure == "signal"))
     assert not [each for each in threading.enumerate() if each.name.startswith("melrl-overlap")]
     stub.fault = lambda route, body: None
     assert_same_run(train(ckpt_path="last", **settings).path, whole.path)

@@ -14,7 +14,6 @@ from melrl.training.tracked_state import TrackedState
 TEST_SIZE = 100
 PREVIEW = 16  # problems that stand for a training curriculum in the checks before a run
 PATIENCE = 3  # visits in a row with no right answer, after which a problem is let go
-MOST_VISITS = 8
 
 
 def checked_draw(curriculum: Curriculum, count: int, random: Random, name: str) -> list[Problem]:
@@ -56,13 +55,16 @@ def first_problems(state: TrackedState, source: Source, size: int, test: bool) -
 
 
 class Revisits(Curriculum):
-    """A fixed set in its usual order. Problems whose rewards differed come back, in up to `share` of the places."""
+    """A fixed set in its usual order. Problems whose rewards differed come back, in up to `share` of the places.
+
+    Each stays until its right answers would fill one group, so the better it is known, the sooner it makes room.
+    """
 
     def __init__(self, problems: ProblemSet, share: float, index_at: Callable[[int], int]) -> None:
         self._problems, self._share, self._index_at = problems, share, index_at
         self._by_id = {problem.id: problem for problem in problems}
         self._drawn = self._revisited = 0
-        self._visits: dict[str, tuple[int, int]] = {}  # by id: all, and the last ones in a row with no right answer
+        self._visits: dict[str, tuple[int, int]] = {}  # by id: right answers so far, and fruitless visits in a row
         self._waiting: list[str] = []
 
     def draw(self, count: int, random: Random) -> list[Problem]:
@@ -75,10 +77,11 @@ class Revisits(Curriculum):
     def observe(self, groups: Sequence[Group]) -> None:
         self._revisited, waiting = 0, set(self._waiting)
         for key, group in {group.problem.id: group for group in groups if group.problem.id not in waiting}.items():
-            visits, misses = self._visits.pop(key, (0, PATIENCE))
-            misses = 0 if group.varied else PATIENCE if group.right else misses + 1
-            if misses < PATIENCE and visits + 1 < MOST_VISITS:
-                self._visits[key] = visits + 1, misses
+            right, misses = self._visits.pop(key, (0, PATIENCE))
+            right += max(len(group.right), group.varied)  # at least 1, or partial rewards would keep it for ever
+            misses = 0 if group.varied else misses + 1
+            if misses < PATIENCE and right < len(group.completions):
+                self._visits[key] = right, misses
                 self._waiting.append(key)
 
     def metrics(self) -> dict[str, float]:

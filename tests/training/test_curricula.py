@@ -9,7 +9,7 @@ import melrl
 from melrl import Completion, Curriculum, Group, MelrlError, Problem, Source, Status
 from melrl.config.cli import parse
 from melrl.training.checkpoints import saved_steps
-from melrl.training.curricula import MOST_VISITS, PATIENCE, PREVIEW, Revisits
+from melrl.training.curricula import PATIENCE, PREVIEW, Revisits
 from tests.support import EPISODES, SHORT, Lengths, assert_same_run, fit_on_ranks, last_adapter, slow
 
 LENGTHS = {"class_path": "tests.support.Lengths"}
@@ -162,19 +162,32 @@ def test_flags_choose_a_curriculum_and_its_settings_and_a_file_again(toy, tmp_pa
 
 
 def graded(problem, *rewards):
-    return Group(problem, tuple(Completion("", status=Status.RIGHT if r else Status.WRONG, reward=r) for r in rewards))
+    return Group(
+        problem, tuple(Completion("", status=Status.RIGHT if r == 1 else Status.WRONG, reward=r) for r in rewards)
+    )
 
 
 @pytest.mark.parametrize(
-    ("later", "visits"), [((0, 1), MOST_VISITS), ((1, 1), 2), ((0, 0), 1 + PATIENCE)], ids=["mixed", "solved", "lost"]
+    ("rewards", "visits"),
+    [
+        pytest.param([(0, 0, 0, 1)], 4, id="rarely right"),
+        pytest.param([(0, 0, 1, 1)], 2, id="often right"),
+        pytest.param([(1, 1, 1, 1)], 1, id="known"),
+        pytest.param([(0, 0, 0, 1), (1, 1, 1, 1)], 2, id="solved"),
+        pytest.param([(0, 0, 0, 1), (0, 0, 0, 0)], 1 + PATIENCE, id="lost"),
+        pytest.param([(0, 0, 0, 1), (0, 0, 0, 0), (0, 0, 0, 1), (0, 0, 0, 0)], 3 + PATIENCE, id="found again"),
+        pytest.param([(0, 0, 0, 0.5)], 4, id="partial rewards"),
+    ],
 )
-def test_a_mixed_problem_comes_back_while_it_teaches_and_the_others_keep_their_order(later, visits):
+def test_a_mixed_problem_comes_back_while_it_teaches_and_the_others_keep_their_order(rewards, visits):
+    """Problem 0 gets `rewards` in turn, and then the last of them again."""
     problems = [Problem(str(index), "", "") for index in range(100)]
     revisits, seen = Revisits(problems, 0.5, lambda drawn: drawn), []
     for step in range(12):
         drawn = revisits.draw(2, Random(step))
         seen += [int(problem.id) for problem in drawn]
-        revisits.observe([graded(p, *((0, 0) if p.id != "0" else later if step else (0, 1))) for p in drawn])
+        now = rewards[min(step, len(rewards) - 1)]
+        revisits.observe([graded(p, *(now if p.id == "0" else (0, 0, 0, 0))) for p in drawn])
     assert seen.count(0) == visits
     assert [index for index in seen if index] == list(range(1, 25 - visits))
 
